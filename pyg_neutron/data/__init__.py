@@ -1,0 +1,5 @@
+"""Graph data divided among the ranks."""
+
+from .sliced import FeatureSlicedData
+
+__all__ = ["FeatureSlicedData"]

@@ -1,0 +1,161 @@
+"""Differentiable collectives, each beside its adjoint.
+
+Gradients are those of the mean of the ranks' losses. A *divided* tensor (rows, columns or
+partial sums) holds its part of that gradient. A *whole* tensor, of which each rank has a copy,
+holds a gradient whose mean over the ranks is the true one. So backward averages where forward
+went from divided to whole, and sums where it went from whole to divided.
+
+Below, `n` is this rank's number of rows, `N` all rows, `f` this rank's columns and `F` all.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from ..kernels import memory
+from ..kernels.dense import linear_map
+from ..kernels.matrix import sum_dtype
+from .group import Group
+from .layout import Layout
+
+
+def _summed(x: Tensor, group: Group) -> Tensor:
+    dtype = sum_dtype(x.dtype) if x.is_floating_point() else x.dtype
+    return group.all_reduce(x.to(dtype, copy=True, memory_format=torch.contiguous_format))
+
+
+def sum_ranks(x: Tensor, group: Group) -> Tensor:
+    """Partial sums to their whole sum."""
+    if group.size == 1:
+        return x
+    return linear_map(x, lambda x: _summed(x, group).to(x.dtype), lambda g: _mean_ranks(g, group))
+
+
+def _mean_ranks(x: Tensor, group: Group) -> Tensor:
+    def run(x: Tensor) -> Tensor:
+        return _summed(x, group).div_(group.size).to(x.dtype)
+
+    return linear_map(x, run, lambda grad: sum_ranks(grad, group))
+
+
+def replicate(x: Tensor, group: Group) -> Tensor:
+    """Lets a whole tensor enter work on divided ones. Only its backward communicates."""
+    if group.size == 1 or not (x.requires_grad and torch.is_grad_enabled()):
+        return x
+    return linear_map(x, Tensor.detach, lambda grad: sum_ranks(grad, group))
+
+
+def replicate_all(tensors: Sequence[Tensor], group: Group) -> list[Tensor]:
+    """`replicate`, with one all-reduce for the lot where their types allow."""
+    learned = [x for x in tensors if x.requires_grad and torch.is_grad_enabled()]
+    kinds = {(x.dtype, x.device, x.layout) for x in learned}
+    if group.size == 1 or len(learned) < 2 or len(kinds) > 1:
+        return [replicate(x, group) for x in tensors]
+    flat = replicate(torch.cat([x.reshape(-1) for x in learned]), group)
+    parts = flat.split([x.numel() for x in learned])
+    found = {id(x): part.view(x.shape) for x, part in zip(learned, parts, strict=True)}
+    return [found.get(id(x), x) for x in tensors]
+
+
+def release(x: Tensor, group: Group) -> Tensor:
+    """Hands a divided tensor to code in which each rank computes a loss of its own."""
+    if group.size == 1 or not (x.requires_grad and torch.is_grad_enabled()):
+        return x
+    return linear_map(x, lambda x: x.view_as(x), lambda grad: _claim(grad, group))
+
+
+def _claim(x: Tensor, group: Group) -> Tensor:
+    return linear_map(x, lambda x: x / group.size, lambda grad: release(grad, group))
+
+
+def gather(x: Tensor, rows: Layout) -> Tensor:
+    """`[n, ...]` to the whole `[N, ...]`."""
+    if rows.group.size == 1:
+        return x
+
+    def run(x: Tensor) -> Tensor:
+        out = memory.empty((rows.total, *x.shape[1:]), x)
+        out[rows.own] = x
+        for rank in range(rows.group.size):
+            rows.group.broadcast(out[rows.of(rank)], rank)
+        return out
+
+    return linear_map(x, run, lambda grad: scatter_mean(grad, rows))
+
+
+def scatter_mean(x: Tensor, rows: Layout) -> Tensor:
+    """The whole `[N, ...]` to this rank's rows of its mean over the ranks."""
+    size = rows.group.size
+    if size == 1:
+        return x
+
+    def run(x: Tensor) -> Tensor:
+        copies = _send_rows(x, rows.group, [rows.count] * size, rows.counts)
+        return copies.view(size, rows.count, *x.shape[1:]).mean(0)
+
+    return linear_map(x, run, lambda grad: gather(grad, rows))
+
+
+def shard(x: Tensor, rows: Layout) -> Tensor:
+    """A whole `[N, ...]` that is equal on all ranks to `[n, ...]`. Only backward communicates."""
+    if rows.group.size == 1:
+        return x
+    return linear_map(x, lambda x: x[rows.own], lambda grad: gather(grad, rows))
+
+
+def _send_rows(x: Tensor, group: Group, receive: Sequence[int], send: Sequence[int]) -> Tensor:
+    out, width = memory.empty((sum(receive), *x.shape[1:]), x), math.prod(x.shape[1:])
+    counts = ([n * width for n in receive], [n * width for n in send])
+    group.all_to_all(out, x.contiguous(), *counts).wait()
+    return out
+
+
+def send_rows(x: Tensor, group: Group, receive: Sequence[int], send: Sequence[int]) -> Tensor:
+    """Sends the next `send[r]` rows to rank `r`, and joins the rows that arrive."""
+    return linear_map(
+        x,
+        lambda x: _send_rows(x, group, receive, send),
+        lambda grad: send_rows(grad, group, send, receive),
+    )
+
+
+def to_columns(x: Tensor, rows: Layout, columns: Layout) -> Tensor:
+    """`[n, F]` to `[N, f]`."""
+    if rows.group.size == 1:
+        return x
+
+    def run(x: Tensor) -> Tensor:
+        packed, send = memory.empty((x.numel(),), x), columns.times(rows.count).counts
+        for piece, part in zip(packed.split(send), x.split(columns.counts, 1), strict=True):
+            piece.view(part.shape).copy_(part)
+        out = memory.empty((rows.total, columns.count), x)
+        rows.group.all_to_all(out, packed, rows.times(columns.count).counts, send).wait()
+        return out
+
+    return linear_map(x, run, lambda grad: to_rows(grad, rows, columns))
+
+
+def to_rows(x: Tensor, rows: Layout, columns: Layout) -> Tensor:
+    """`[N, f]` to `[n, F]`."""
+    if rows.group.size == 1:
+        return x
+
+    def run(x: Tensor) -> Tensor:
+        receive = columns.times(rows.count).counts
+        packed = memory.empty((sum(receive),), x)
+        rows.group.all_to_all(
+            packed, x.contiguous(), receive, rows.times(columns.count).counts
+        ).wait()
+        pieces = zip(packed.split(receive), columns.counts, strict=True)
+        return join_columns([piece.view(rows.count, width) for piece, width in pieces])
+
+    return linear_map(x, run, lambda grad: to_columns(grad, rows, columns))
+
+
+def join_columns(pieces: list[Tensor]) -> Tensor:
+    out = memory.empty((pieces[0].size(0), sum(x.size(1) for x in pieces)), pieces[0])
+    return torch.cat(pieces, 1, out=out)

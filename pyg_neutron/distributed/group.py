@@ -1,0 +1,136 @@
+"""The process group. Every call to `torch.distributed` is in this file."""
+
+from __future__ import annotations
+
+import atexit
+import os
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+
+class Group:
+    """A process group, or a process on its own, whose collectives hand back their input."""
+
+    def __init__(self, handle: dist.ProcessGroup | None) -> None:
+        self.handle = handle
+        self.rank = 0 if handle is None else dist.get_rank(handle)
+        self.size = 1 if handle is None else dist.get_world_size(handle)
+        self._takes_cpu = handle is None or "cpu" in dist.get_backend_config(handle)
+
+    @staticmethod
+    def join(handle: dist.ProcessGroup | None = None) -> Group:
+        """The given group, or the default one, which is started if torchrun started us."""
+        if handle is None and dist.is_available():
+            if not dist.is_initialized() and {"RANK", "WORLD_SIZE"} <= os.environ.keys():
+                _start()
+            handle = dist.group.WORLD if dist.is_initialized() else None
+        if handle is not None and dist.get_rank(handle) < 0:
+            raise ValueError(f"Rank {dist.get_rank()} is not a member of the given process group")
+        return _group(handle)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Group:
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _default, ()
+
+    @property
+    def message_device(self) -> torch.device:
+        """Where small messages travel. On the CPU, reading one never waits for a GPU."""
+        return torch.device("cpu") if self._takes_cpu else current_gpu()
+
+    def all_to_all(
+        self, out: Tensor, x: Tensor, receive: Sequence[int], send: Sequence[int]
+    ) -> dist.Work:
+        """Starts an exchange of contiguous tensors. `send` and `receive` count elements."""
+        receive, send = ([n * x.itemsize for n in counts] for counts in (receive, send))
+        return dist.all_to_all_single(
+            _bytes(out), _bytes(x), receive, send, group=self.handle, async_op=True
+        )
+
+    def all_reduce(self, x: Tensor, op: str = "SUM") -> Tensor:
+        """Reduces a contiguous tensor in place."""
+        if self.size > 1 and x.numel() > 0:
+            wire = self._wire(x)
+            dist.all_reduce(wire, getattr(dist.ReduceOp, op), group=self.handle)
+            x.copy_(wire)
+        return x
+
+    def broadcast(self, x: Tensor, src: int) -> Tensor:
+        """Overwrites `x` with that of rank `src` of this group."""
+        if self.size > 1 and x.numel() > 0:
+            wire = self._wire(x).contiguous()
+            dist.broadcast(_bytes(wire), group=self.handle, group_src=src)
+            if wire is not x:
+                x.copy_(wire)
+        return x
+
+    def transpose(self, rows: Sequence[Sequence[int]]) -> list[list[int]]:
+        """Sends `rows[r]` to rank `r`, and returns what each rank sent here."""
+        if self.size == 1:
+            return [list(rows[0])]
+        x = torch.tensor(rows, dtype=torch.int64, device=self.message_device)
+        out, counts = torch.empty_like(x), [x.size(1)] * self.size
+        self.all_to_all(out, x, counts, counts).wait()
+        return out.tolist()
+
+    def share(self, *numbers: int) -> list[list[int]]:
+        """Every rank's numbers."""
+        return self.transpose([numbers] * self.size)
+
+    def share_object(self, value: Any) -> list[Any]:
+        """Every rank's value, through pickle."""
+        values = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(values, value, group=self.handle)
+        return values
+
+    def _wire(self, x: Tensor) -> Tensor:
+        return x.to(self.message_device) if x.is_cpu else x
+
+
+def _bytes(x: Tensor) -> Tensor:
+    """Backends differ in the types they take, but all take bytes."""
+    assert x.is_contiguous()
+    return x.detach().as_strided((x.numel(),), (1,)).view(torch.uint8)
+
+
+@cache
+def _group(handle: dist.ProcessGroup | None) -> Group:
+    return Group(handle)
+
+
+def _default() -> Group:
+    """The group of an unpickled object. Loading a file never starts one."""
+    return _group(dist.group.WORLD if dist.is_available() and dist.is_initialized() else None)
+
+
+def current_gpu() -> torch.device:
+    return torch.device("cuda", torch.cuda.current_device())
+
+
+def rank_device(device: torch.device, group: Group) -> torch.device:
+    """`device`, or this rank's GPU for a tensor that went to `"cuda"` before the ranks joined."""
+    return current_gpu() if device.type == "cuda" and group.size > 1 else device
+
+
+def _start() -> None:
+    backend, gpus = "gloo", torch.cuda.device_count()
+    if gpus > 0:
+        torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)) % gpus)
+        # NCCL refuses two ranks on one GPU. gloo stays for tensors and messages on the CPU.
+        if dist.is_nccl_available() and int(os.environ.get("LOCAL_WORLD_SIZE", 1)) <= gpus:
+            backend = "cpu:gloo,cuda:nccl"
+    dist.init_process_group(backend)
+    atexit.register(_stop)
+
+
+def _stop() -> None:
+    if dist.is_initialized():
+        dist.destroy_process_group()
+    _group.cache_clear()

@@ -1,0 +1,177 @@
+"""Keeps parameters equal on all ranks: repairs those of a parallelized model, refuses others."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Module, Parameter
+from torch.nn.parameter import is_lazy
+from torch.utils.weak import WeakIdKeyDictionary
+
+from ..kernels.digest import digest
+from .agreement import Agreement
+from .collectives import sum_ranks
+from .group import Group
+
+_owners = WeakIdKeyDictionary()  # From a parameter to a weak reference to its `Replicas`.
+
+
+class Replicas:
+    """The parameters of one parallelized model, whose gradients are averaged after backward."""
+
+    def __init__(self, group: Group) -> None:
+        self.group = group
+        self.tables: list[dict[str, Any]] = []
+        self._scheduled: int | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Replicas, (self.group,)  # The copies of its modules enrol again.
+
+    def manage(self, model: Module) -> None:
+        for module in model.modules():
+            if module._parameters:
+                module.__dict__["_neutron_member"] = _Member(self, module._parameters)
+
+    def enrol(self, table: dict[str, Any]) -> None:
+        self.tables.append(table)
+        for parameter in filter(_is_whole, table.values()):
+            if parameter not in _owners and parameter.is_floating_point():
+                # Frozen and lazy parameters refuse a hook, but will need one later.
+                with torch._C.DisableTorchFunctionSubclass():
+                    learns = parameter.requires_grad
+                    parameter.requires_grad_().register_post_accumulate_grad_hook(_on_gradient)
+                    parameter.requires_grad_(learns)
+            _owners[parameter] = weakref.ref(self)
+
+    def parameters(self) -> list[Tensor]:
+        found = {id(p): p for table in self.tables for p in table.values() if _is_whole(p)}
+        return [p for p in found.values() if not is_lazy(p)]
+
+    def synchronize(self, tensors: Iterable[Tensor] | None = None) -> None:
+        """Gives every rank the values of rank 0."""
+        tensors = self.parameters() if tensors is None else list(tensors)
+        with Agreement(self.group, "parallelize") as agreement:
+            agreement.require({"the model's parameters": _shapes(tensors)})
+        for tensor in tensors:
+            self.group.broadcast(tensor.data, 0)
+
+    def schedule(self) -> None:
+        task = torch._C._current_graph_task_id()
+        if self.group.size > 1 and self._scheduled != task:
+            self._scheduled = task
+            torch.autograd.Variable._execution_engine.queue_callback(self._average)
+
+    @torch.no_grad()
+    def _average(self) -> None:
+        parameters = self.parameters()
+        with Agreement(self.group, "backward") as agreement:
+            agreement.require({"the model's parameters": _shapes(parameters)})
+            agreement.compare(*parameters, *(p.grad for p in parameters))
+        if agreement.alike:  # The usual case: every rank computed the same loss.
+            return
+        kinds = [0 if p.grad is None else 1 if p.grad.is_sparse else 2 for p in parameters]
+        reports = self.group.share(int(digest(*parameters), 16) >> 1, *kinds)
+        values, *kinds_by_rank = zip(*reports, strict=True)
+        if len(set(values)) > 1:
+            self.synchronize()
+        batches: dict[Any, list[Tensor]] = {}
+        for parameter, kind in zip(parameters, map(max, kinds_by_rank), strict=True):
+            if kind == 1:
+                self._average_sparse(parameter)
+            elif kind == 2:
+                parameter.grad = _dense_gradient(parameter)
+                batches.setdefault((parameter.dtype, parameter.device), []).append(parameter.grad)
+        for grads in batches.values():
+            flat = sum_ranks(
+                torch.cat([g.reshape(-1) for g in grads]) / self.group.size, self.group
+            )
+            for grad, mean in zip(grads, flat.split([g.numel() for g in grads]), strict=True):
+                grad.copy_(mean.view(grad.shape))
+
+    def _average_sparse(self, parameter: Tensor) -> None:
+        touched = parameter.new_zeros(len(parameter), dtype=torch.int32)
+        if parameter.grad is not None:
+            touched[parameter.grad._indices()[0]] = 1
+        rows = self.group.all_reduce(touched).nonzero().view(-1)
+        mean = sum_ranks(_dense_gradient(parameter)[rows] / self.group.size, self.group)
+        parameter.grad = torch.sparse_coo_tensor(
+            rows[None], mean, parameter.shape, check_invariants=False
+        )
+
+
+class _Member:
+    """Rides on a module, so that a copy of the module is looked after as well."""
+
+    def __init__(self, replicas: Replicas, table: dict[str, Any]) -> None:
+        self.replicas, self.table = replicas, table
+        replicas.enrol(table)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Member, (self.replicas, self.table)
+
+
+def _is_whole(parameter: Tensor | None) -> bool:
+    """False for a `NodeTensor`, whose rows and gradients are divided among the ranks."""
+    return issubclass(type(parameter), Parameter)
+
+
+def _dense_gradient(parameter: Tensor) -> Tensor:
+    return torch.zeros_like(parameter) if parameter.grad is None else parameter.grad.to_dense()
+
+
+def _shapes(tensors: Sequence[Tensor]) -> list[str]:
+    return [f"{x.dtype}{list(x.shape)}" for x in tensors]
+
+
+def _owner(parameter: Tensor) -> Replicas | None:
+    return _owners[parameter]() if parameter in _owners else None
+
+
+def _on_gradient(parameter: Tensor) -> None:
+    if replicas := _owner(parameter):
+        replicas.schedule()
+
+
+def _behind(tensors: Sequence[Tensor]) -> list[Tensor]:
+    """The learned tensors among `tensors`, and the parameters that the others came from."""
+    found = {id(x): x for x in tensors if _is_whole(x) or (x.is_leaf and x.requires_grad)}
+    pending: list[Any] = [x.grad_fn for x in tensors]
+    seen = {None}
+    while pending:
+        if (node := pending.pop()) not in seen:
+            seen.add(node)
+            pending += [source for source, _ in node.next_functions]
+            if _is_whole(leaf := getattr(node, "variable", None)):
+                found[id(leaf)] = node.variable
+    return list(found.values())
+
+
+def reconcile(name: str, tensors: Sequence[Tensor], group: Group) -> bool:
+    """Looks into `tensors` that differ between ranks, and says whether they are equal now.
+
+    Unequal parameters are the usual cause. Those of a parallelized model take rank 0's values,
+    as is needed after `reset_parameters` or a lazy start under different seeds.
+    """
+    parameters = _behind(tensors)
+    reports = group.share_object((_shapes(parameters), [digest(p) for p in parameters]))
+    if any(shapes != reports[0][0] for shapes, _ in reports):
+        return False
+    owners = {}
+    for at, parameter in enumerate(parameters):
+        if ranks := [r for r, (_, found) in enumerate(reports) if found[at] != reports[0][1][at]]:
+            if (owner := _owner(parameter)) is None:
+                raise ValueError(
+                    f"{name}: a parameter of shape {list(parameter.shape)} differs between rank 0 "
+                    f"and rank {ranks[0]}. Call pyg_neutron.parallelize on the module that holds "
+                    "it, or seed the ranks alike (torch.manual_seed) before you create it"
+                )
+            owners[id(owner)] = owner
+    for owner in owners.values():
+        owner.synchronize()
+    with Agreement(group, name) as agreement:
+        agreement.compare(*tensors)
+    return agreement.alike

@@ -1,0 +1,85 @@
+"""Runs a call on the stored rows."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import collectives
+from ..agreement import Agreement
+from ..group import Group
+from ..layout import Layout
+from ..node_tensor import NodeTensor
+from ..parameters import reconcile
+from .call import Call, map_tensors
+from .gathering import whole_of
+
+
+def equal_on_all_ranks(name: str, tensors: Sequence[Tensor], group: Group) -> bool:
+    """Whether plain tensors may enter work on divided rows, which takes them to be equal."""
+    if group.size == 1 or not tensors:
+        return True
+    with Agreement(group, name) as agreement:
+        learns = [x.requires_grad and torch.is_grad_enabled() for x in tensors]
+        agreement.require({"which operands need a gradient": learns})
+        agreement.compare(*tensors)
+    return agreement.alike or reconcile(name, tensors, group)
+
+
+def localize(call: Call, by_rows: Sequence[Tensor]) -> tuple[Call, Layout] | None:
+    """The call as this rank runs it: `by_rows` are cut to its rows, and other operands are whole.
+
+    The rows are those of the first `NodeTensor` in `by_rows`. Gives `None` if there is none, or
+    if the plain operands differ between ranks, where only the whole tensors give the right result.
+    """
+    rows = next((x._rows for x in by_rows if isinstance(x, NodeTensor)), None)
+    if rows is None or (call.in_place and not isinstance(call.input, NodeTensor)):
+        return None
+    tensors, cut = call.tensors(), set(map(id, by_rows))
+    plain = [x for x in tensors if not isinstance(x, NodeTensor)]
+    if any(x.layout != torch.strided for x in plain):
+        return None
+    if not equal_on_all_ranks(call.name, plain, rows.group):
+        return None
+    found, whole = {}, {}
+    for x in tensors:
+        if isinstance(x, NodeTensor) and id(x) in cut and x._rows == rows:
+            found[id(x)] = x._local
+        elif id(x) in cut:
+            found[id(x)] = collectives.shard(whole_of(x, call.name), rows)
+        else:
+            whole[id(x)] = whole_of(x, call.name)
+    found.update(
+        zip(whole, collectives.replicate_all(list(whole.values()), rows.group), strict=True)
+    )
+    return call.mapped(lambda x: found[id(x)]), rows
+
+
+def locally(call: Call, by_rows: Sequence[Tensor], func: Callable[..., Any] | None = None) -> Any:
+    """Runs a row-wise call, through `func` if given. Its results have the operands' rows."""
+    if (found := localize(call, by_rows)) is None:
+        return NotImplemented
+    local, rows = found
+    result = (func or call.func)(*local.args, **local.kwargs)
+    if call.in_place:
+        call.input._written(call.history())
+        return call.input
+    return wrap(result, call.input, rows, call.history())
+
+
+def wrap(result: Any, source: Any, rows: Layout, history: int) -> Any:
+    """Makes `NodeTensor`s of the tensors in `result`, which may be views of `source`."""
+
+    def convert(stored: Tensor) -> NodeTensor:
+        if isinstance(source, NodeTensor) and stored is source._stored and rows == source._rows:
+            return source
+        out = NodeTensor(stored, rows, history)
+        if isinstance(source, NodeTensor) and stored._base is not None:
+            base = source._stored if source._stored._base is None else source._stored._base
+            out._parent = source if stored._base is base else None
+        return out
+
+    return map_tensors(convert, result)

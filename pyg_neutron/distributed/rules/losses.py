@@ -1,0 +1,81 @@
+"""Rules for losses: sum over the stored rows, then over the ranks."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ...kernels.matrix import sum_dtype
+from .. import collectives
+from ..agreement import Agreement
+from ..node_tensor import NodeTensor
+from .call import RULES, Call
+from .local import localize
+from .rowwise import spanning_rows
+
+_OVER_CLASSES = (F.cross_entropy, F.nll_loss)
+_ELEMENTWISE = (
+    F.mse_loss,
+    F.l1_loss,
+    F.smooth_l1_loss,
+    F.huber_loss,
+    F.kl_div,
+    F.binary_cross_entropy,
+    F.binary_cross_entropy_with_logits,
+)
+
+
+def _loss(call: Call) -> Any:
+    (x, target), options = call.args, call.kwargs
+    over_classes, reduction = call.func in _OVER_CLASSES, options["reduction"]
+    if options.get("size_average") is not None or options.get("reduce") is not None:
+        return NotImplemented
+    if reduction not in ("none", "sum", "mean", "batchmean" if call.func is F.kl_div else "sum"):
+        return NotImplemented
+    if over_classes:
+        fits, by_rows = x.dim() > 1 and x.shape[:1] == target.shape[:1], [x, target]
+    else:
+        # The weights of `mse_loss` and its kin also change the divisor.
+        weighted = options.get("weight") is not None and "binary" not in call.name
+        fits, by_rows = x.shape == target.shape and not weighted, spanning_rows(call.tensors())
+    if not fits or (found := localize(call, by_rows)) is None:
+        return NotImplemented
+
+    local, rows = found
+    with Agreement(rows.group, call.name) as agreement:  # A bad label stops every rank.
+        for at, operand in enumerate(call.args):
+            if isinstance(operand, NodeTensor):
+                agreement.require(operand._facts(("the input", "the target")[at]))
+        if reduction == "none":
+            return NodeTensor(local.run(), rows, call.history())
+        if rows.group.size == 1:
+            return local.run()
+        wide = sum_dtype(x.dtype)
+        if wide == x.dtype:
+            total = call.func(*local.args, **{**local.kwargs, "reduction": "sum"})
+            dtype = total.dtype
+        else:  # The sum of many losses overflows float16.
+            each = call.func(*local.args, **{**local.kwargs, "reduction": "none"})
+            total, dtype = each.sum(dtype=wide), each.dtype
+        count = _divisor(local, over_classes, reduction).to(total)
+    total, count = collectives.sum_ranks(torch.stack([total, count]), rows.group)
+    return (total.clone() if reduction == "sum" else total / count).to(dtype)
+
+
+def _divisor(local: Call, over_classes: bool, reduction: str) -> Tensor:
+    """This rank's share of what a mean divides by."""
+    x, target = local.args
+    if reduction == "batchmean":
+        return torch.tensor(len(x))
+    if not over_classes:
+        return torch.tensor(x.numel())
+    if target.is_floating_point():
+        return torch.tensor(x.numel() // max(1, x.size(1)))
+    counted, weight = target != local.kwargs["ignore_index"], local.kwargs["weight"]
+    return counted.sum() if weight is None else weight.detach()[target[counted].long()].sum()
+
+
+RULES.update(dict.fromkeys(_OVER_CLASSES + _ELEMENTWISE, _loss))

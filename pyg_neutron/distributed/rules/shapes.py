@@ -1,0 +1,92 @@
+"""Rules for views and reshapes that leave the rows on the first axis."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..node_tensor import NodeTensor
+from .call import Call, rule
+from .local import locally, wrap
+from .rowwise import spares_rows
+
+
+def whole_meta(x: Tensor) -> Tensor:
+    """The whole tensor's shape and strides, without data.
+
+    A rank with one row or none cannot tell from its own tensor what is contiguous.
+    """
+    strides = (x._stored if isinstance(x, NodeTensor) else x).stride()
+    return torch.empty_strided(x.shape, strides, dtype=x.dtype, device="meta")
+
+
+@rule("view reshape view_as reshape_as flatten unflatten ravel squeeze unsqueeze contiguous")
+def _reshape(call: Call) -> Any:
+    if call.in_place:
+        return _refuse(call)
+    x, meta = call.input, call.mapped(whole_meta)
+    result = meta.run()
+    if not isinstance(x, NodeTensor):
+        return (x.view if call.name == "view_as" else x.reshape)(result.shape)
+    if result is meta.input:
+        return x
+    # Each row must become a whole number of rows.
+    before, after = math.prod(x.shape[1:]), math.prod(result.shape[1:])
+    if result.dim() == 0 or result.dtype != x.dtype or after == 0 or before % after:
+        return NotImplemented
+    rows = x._rows.times(before // after)
+    if rows.total != result.size(0):
+        return NotImplemented
+    shape = (rows.count, *result.shape[1:])
+    if torch._C._is_alias_of(result, meta.input):
+        return wrap(x._local.view(shape), x, rows, x._history)
+    copy = x._local.clone(memory_format=torch.contiguous_format)
+    return NodeTensor(copy.view(shape), rows, x._history)
+
+
+@rule("expand expand_as broadcast_to")
+def _expand(call: Call) -> Any:
+    x, shape = call.input, call.mapped(whole_meta).run().shape
+    if not isinstance(x, NodeTensor):
+        return x.expand(shape)
+    if len(shape) != x.dim() or shape[0] != x.size(0):
+        return NotImplemented
+    return wrap(x._local.expand(-1, *shape[1:]), x, x._rows, x._history)
+
+
+def _listed(call: Call, names: str) -> Any:
+    """An argument that may be one sequence or several numbers."""
+    first = call.get(1, names)
+    return first if isinstance(first, list | tuple) else call.args[1:]
+
+
+@rule("repeat tile")
+def _repeat(call: Call) -> Any:
+    x, counts = call.input, _listed(call, "repeats dims")
+    keeps_rows = len(counts) == x.dim() and counts[0] == 1
+    return locally(call, [x]) if keeps_rows else NotImplemented
+
+
+@rule("permute")
+def _permute(call: Call) -> Any:
+    x, dims = call.input, _listed(call, "dims")
+    return locally(call, [x]) if dims and dims[0] in (0, -x.dim()) else NotImplemented
+
+
+@rule("transpose swapaxes swapdims movedim moveaxis")
+def _transpose(call: Call) -> Any:
+    if call.in_place:
+        return _refuse(call)
+    dims = [call.get(1, "dim0 axis0 source"), call.get(2, "dim1 axis1 destination")]
+    return locally(call, [call.input]) if spares_rows(dims, call.input.dim()) else NotImplemented
+
+
+@rule("t_ resize_ resize_as_ as_strided_ set_")
+def _refuse(call: Call) -> Any:
+    raise RuntimeError(
+        f"'{call.name}' cannot change the shape of a NodeTensor in place: use the form that "
+        "returns a new tensor"
+    )

@@ -1,0 +1,8 @@
+"""Graphs, prepared for the kernels. Nothing here knows of ranks."""
+
+from .forms import Edges, read_edges
+from .graph import Graph
+from .operator import Operator
+from .topology import Split, Topology
+
+__all__ = ["Edges", "Graph", "Operator", "Split", "Topology", "read_edges"]

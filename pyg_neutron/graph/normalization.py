@@ -1,0 +1,123 @@
+"""Turns edges into the operators that layers apply: sum, mean and GCN's normalisation."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import wraps
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..kernels.matrix import sum_dtype
+from .forms import Edges
+from .operator import Operator
+from .stamp import stamp
+
+KEPT = 4  # Operators kept for each graph. New weights at every step must not pile up.
+
+
+def _shared(build: Callable[..., Operator]) -> Callable[..., Operator]:
+    """Layers with the same constant weights and options share one operator."""
+
+    @wraps(build)
+    def lookup(edges: Edges, *options: Any) -> Operator:
+        weight, topology = edges.weight, edges.topology
+        if weight is not None and weight.requires_grad:
+            return build(edges, *options)
+        key = (build, edges.end, edges.form, None if weight is None else stamp(weight), *options)
+        kept = topology.operators.pop(key, None)
+        if kept is None:
+            with torch.inference_mode(False):
+                if weight is not None:
+                    ones = edges.form == "torch.sparse" and bool((weight == 1).all())
+                    edges = edges._replace(weight=None if ones else weight.clone())
+                # Holding the weights keeps their address, which is in the key, from being reused.
+                # Not holding the topology lets it be freed with the caller's graph.
+                loose: Any = None
+                held = None if weight is None else weight.detach()
+                kept = (held, replace(build(edges, *options), topology=loose))
+        topology.operators[key] = kept
+        if len(topology.operators) > KEPT:
+            del topology.operators[next(iter(topology.operators))]
+        return replace(kept[1], topology=topology)
+
+    return lookup
+
+
+def _weights(edges: Edges, dtype: torch.dtype) -> tuple[Tensor | None, torch.dtype]:
+    """The weights in a type to sum in, and the type that PyG would hold them in."""
+    if edges.weight is None:
+        return None, dtype
+    dtype = edges.weight.dtype if edges.weight.is_floating_point() else dtype
+    return edges.weight.to(sum_dtype(dtype)), dtype
+
+
+def _sum_operator(edges: Edges, dtype: torch.dtype) -> Operator:
+    """Sums over each node's neighbours. `dtype` is that of the features."""
+    values, dtype = _weights(edges, dtype)
+    return Operator(edges.topology, edges.end, None if values is None else dtype, values)
+
+
+@_shared
+def mean_operator(edges: Edges, dtype: torch.dtype) -> Operator:
+    """Divides the sum by the number of edges, as PyG does, not by their weights."""
+    count = edges.topology.degree(edges.end).clamp(min=1)
+    return _sum_operator(edges, dtype).scaled(1 / count.double())
+
+
+sum_operator = _shared(_sum_operator)
+
+
+@_shared
+def gcn_operator(edges: Edges, dtype: torch.dtype, improved: bool, add_loops: bool) -> Operator:
+    """PyG's `gcn_norm`. Existing self-loops fare as they do there:
+
+    | Form | With `add_loops` |
+    |---|---|
+    | `edge_index` | one loop remains, with an existing one's weight; unweighted, it has 1 |
+    | `torch.sparse` | the new loop's weight is added to them |
+    | `SparseTensor` | they are replaced |
+    """
+    topology, end = edges.topology, edges.end
+    weight, dtype = _weights(edges, dtype)
+    fill = 2.0 if improved and (weight is not None or edges.form != "edge_index") else 1.0
+    replaces = add_loops and edges.form != "torch.sparse"
+    loop = torch.full(
+        topology.size[:1],
+        fill if add_loops else 0.0,
+        dtype=sum_dtype(dtype),
+        device=topology.device,
+    )
+
+    if weight is None:
+        if replaces:  # The existing loops stay in the CSR, and the diagonal makes up for them.
+            loop = loop - torch.bincount(topology.loops()[1], minlength=len(loop))
+        scale = _inverse_root(topology.degree(end) + loop)
+        diagonal = scale * loop * scale if add_loops else None
+        return Operator(topology, end, dtype, None, scale, scale, diagonal)
+
+    if replaces:
+        positions, nodes = topology.loops()
+        if edges.form == "edge_index":
+            loop = loop.index_put((nodes,), weight.index_select(0, positions))
+        weight = weight.index_fill(0, positions, 0.0)
+    ends = topology.derive("ends", topology.ends) if weight.requires_grad else topology.ends()
+    scale = _inverse_root(torch.zeros_like(loop).index_add(0, ends[end], weight) + loop)
+    values = scale.index_select(0, ends[0]) * weight * scale.index_select(0, ends[1])
+    return Operator(
+        topology, end, dtype, values, diagonal=scale * loop * scale if add_loops else None
+    )
+
+
+def _inverse_root(degree: Tensor) -> Tensor:
+    if bool((degree < 0).any()):
+        node = int((degree < 0).nonzero()[0])
+        raise ValueError(
+            f"Negative edge weights give node {node} the degree {float(degree.detach()[node]):g}, "
+            "whose square root GCN's normalisation needs. Use weights that are not negative, or "
+            "'normalize=False'"
+        )
+    isolated = degree == 0
+    return degree.masked_fill(isolated, 1.0).pow(-0.5).masked_fill(isolated, 0.0)

@@ -1,0 +1,154 @@
+"""The structure of a graph, as CSR in either direction."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable
+from functools import cached_property
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+
+from .. import kernels
+from ..kernels.digest import digest
+
+T = TypeVar("T")
+MAX_NODES = 2**31 - 1
+
+
+class Split(NamedTuple):
+    """Divides a matrix by columns: range `i` has `counts[i]` columns and goes to `parts[i]`."""
+
+    counts: tuple[int, ...]
+    parts: tuple[int, ...]
+
+    @property
+    def num_parts(self) -> int:
+        return max(self.parts) + 1
+
+
+class CSR(NamedTuple):
+    """Edges grouped by one end. Under a `Split`, the parts' rows follow one another."""
+
+    rowptr: Tensor
+    col: Tensor
+
+
+class Topology:
+    """Edges between `size[0]` sources and `size[1]` destinations, in a fixed order.
+
+    It owns one CSR and derives any other on first use. `end` names the end that the rows stand
+    for: 0 for sources, 1 for destinations, as in an `edge_index`. The owned CSR is the one that
+    the edges are already sorted for, if there is one, and then no permutation is stored.
+    """
+
+    def __init__(self, size: tuple[int, int], end: int, csr: CSR, order: Tensor | None) -> None:
+        self.size, self.num_edges, self.device = size, csr.col.numel(), csr.col.device
+        self._end, self._csr, self._order = end, csr, order
+        self._derived: dict[Hashable, Any] = {}
+        self.operators: dict[Hashable, Any] = {}
+
+    @classmethod
+    def build(cls, source: Tensor, destination: Tensor, size: tuple[int, int]) -> Topology:
+        """Takes ids that are known to lie within `size`."""
+        ends = (source, destination)
+        end = next((end for end in (1, 0) if bool((ends[end][:-1] <= ends[end][1:]).all())), None)
+        is_sorted, end = end is not None, 1 if end is None else end
+        rowptr, col, order = kernels.compress(
+            ends[end], ends[1 - end], size[end], order=not is_sorted
+        )
+        return cls(size, end, CSR(rowptr, col), order)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Topology, (self.size, self._end, self._csr, self._order)
+
+    def to(self, device: torch.device) -> Topology:
+        order = None if self._order is None else self._order.to(device)
+        return Topology(self.size, self._end, CSR(*(x.to(device) for x in self._csr)), order)
+
+    def derive(self, key: Hashable, compute: Callable[[], T]) -> T:
+        """Computes something once for this graph."""
+        if key not in self._derived:
+            with torch.inference_mode(False):  # Training may follow an evaluation.
+                self._derived[key] = compute()
+        return self._derived[key]
+
+    @cached_property
+    def fingerprint(self) -> str:
+        return f"{self.num_edges} edges, fingerprint {digest(*self._csr, self._order)}"
+
+    def _ends(self) -> tuple[Tensor, Tensor]:
+        """Sources and destinations, in the order of the owned CSR."""
+        rows = kernels.expand(self._csr.rowptr, self.num_edges)
+        return (self._csr.col, rows) if self._end else (rows, self._csr.col)
+
+    def ends(self) -> tuple[Tensor, Tensor]:
+        """Sources and destinations as int32, in the edges' own order."""
+        source, destination = (self._unsort(ids, self._order) for ids in self._ends())
+        return source, destination
+
+    @staticmethod
+    def _unsort(values: Tensor, order: Tensor | None) -> Tensor:
+        return values if order is None else torch.empty_like(values).index_put_((order,), values)
+
+    def _sort(self, end: int, split: Split | None, order: bool) -> tuple[CSR, Tensor | None]:
+        ends, num_rows, shift = self._ends(), self.size[end], None
+        if split is not None:
+            shift = (torch.tensor(split.parts) * num_rows).repeat_interleave(
+                torch.tensor(split.counts)
+            )
+            num_rows *= split.num_parts
+            shift = shift.to(self.device, torch.int32 if num_rows < 2**31 else torch.int64)
+        rowptr, col, moved = kernels.compress(ends[end], ends[1 - end], num_rows, shift, order)
+        return CSR(rowptr, col), moved
+
+    def csr(self, end: int, split: Split | None = None) -> CSR:
+        if end == self._end and split is None:
+            return self._csr
+
+        def compute() -> CSR:
+            if end != self._end and split is not None and self.csr(end) is self._csr:
+                return self.csr(self._end, split)
+            csr = self._sort(end, split, order=False)[0]
+            # A sorted undirected graph is its own transpose, and is kept once.
+            return self._csr if all(map(torch.equal, csr, self._csr)) else csr
+
+        return self.derive(("csr", end, split), compute)
+
+    def order(self, end: int, split: Split | None = None) -> Tensor | None:
+        """The edge that each entry of `csr(end, split)` stands for. `None` is the identity."""
+        if end == self._end and split is None:
+            return self._order
+
+        def compute() -> Tensor | None:
+            moved = self._sort(end, split, order=True)[1]
+            assert moved is not None
+            return moved if self._order is None else self._order.index_select(0, moved)
+
+        return self.derive(("order", end, split), compute)
+
+    def sort(self, values: Tensor, end: int, split: Split | None = None) -> Tensor:
+        """Brings a value for each edge into the order of `csr(end, split)`."""
+        order = self.order(end, split)
+        return values.contiguous() if order is None else values.index_select(0, order)
+
+    def unsort(self, values: Tensor, end: int) -> Tensor:
+        """The inverse of `sort`."""
+        return self._unsort(values, self.order(end))
+
+    def degree(self, end: int) -> Tensor:
+        return self.csr(end).rowptr.diff()
+
+    def loops(self) -> tuple[Tensor, Tensor]:
+        """The positions of the self-loops among the edges, and their nodes."""
+
+        def compute() -> tuple[Tensor, Tensor]:
+            source, destination = self._ends()
+            found = (source == destination).nonzero().view(-1)
+            nodes = source[found].long()
+            if self._order is None:
+                return found, nodes
+            positions, moved = self._order[found].long().sort()
+            return positions, nodes[moved]
+
+        return self.derive("loops", compute)

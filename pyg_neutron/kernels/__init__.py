@@ -1,0 +1,68 @@
+"""Kernels on plain tensors, without autograd. They know nothing of graphs or ranks.
+
+Kernels trust their indices: callers check them first.
+"""
+
+from __future__ import annotations
+
+from types import ModuleType
+
+import torch
+from torch import Tensor
+
+from . import cpu, cuda, memory
+from .counter import Key
+from .matrix import Matrix, Product, sum_dtype
+
+FLOATS = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
+
+
+def backend(x: Tensor) -> ModuleType:
+    return cpu if x.is_cpu else cuda
+
+
+def readable(x: Tensor) -> Tensor:
+    """`x` in a type and a layout that its device's kernels read."""
+    return backend(x).readable(x)
+
+
+def product(a: Matrix) -> Product:
+    """Prepares an SpMM. Its `x` must be `readable`; `out` and `a` have `x`'s `sum_dtype`."""
+    return backend(a.col).product(a)
+
+
+def sddmm(a: Matrix, left: Tensor, right: Tensor) -> Tensor:
+    """`left[i] @ right[j]` for each entry `(i, j)` of `a`, whose values play no part."""
+    out = memory.empty(a.col.shape, left, sum_dtype(left.dtype)).zero_()
+    backend(left).sddmm(a, readable(left), readable(right), out)
+    return out
+
+
+def compress(
+    row: Tensor, col: Tensor, num_rows: int, shift: Tensor | None = None, order: bool = False
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """Sorts entries by `row + shift[col]`, stably.
+
+    Returns `rowptr`, the sorted `col` and, with `order`, where each entry came from.
+    """
+    order_dtype = torch.int32 if row.numel() < 2**31 else torch.int64
+    return backend(row).compress(row, col, num_rows, shift, order_dtype if order else None)
+
+
+def expand(rowptr: Tensor, count: int) -> Tensor:
+    """The row of each of the `count` entries, as int32."""
+    return backend(rowptr).expand(rowptr, count)
+
+
+def dropout(x: Tensor, p: float, key: Key, start: int) -> Tensor:
+    """Dropout of the elements that stand at positions `start`, `start + 1`, ... of a tensor."""
+    out = memory.empty(x.shape, x, sum_dtype(x.dtype))
+    backend(x).dropout(key, start, p, readable(x.reshape(-1)), out.view(-1))
+    return out.to(x.dtype)
+
+
+def random_bits(like: Tensor, key: Key, start: int) -> Tensor:
+    """An int32 for each element of `like`, whose positions begin at `start`."""
+    out = memory.empty(like.shape, like, torch.int32)
+    backend(like).random_bits(key, start, out.view(-1))
+    return out

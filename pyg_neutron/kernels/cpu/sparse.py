@@ -1,0 +1,164 @@
+"""Sparse products and the counting sort behind CSR, on CPU."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from .. import memory
+from ..matrix import Matrix, Product, balanced_bounds
+from .jit import Kernel, Tile, num_tasks, vector_bytes
+from .language import Array, Builder, Value, Variable
+
+# The products wait on memory, one random row for each entry. They ask for the row of a later
+# entry early, which keeps about this many bytes on their way.
+PREFETCH_BYTES = 4096
+# Sums stay in registers. Twelve leave room for the operands among the sixteen of AVX2.
+REGISTERS = 12
+
+
+def row_bounds(rowptr: Tensor, width: int) -> list[int]:
+    """Ranges of rows for the threads."""
+    work = (int(rowptr[-1] - rowptr[0]) + rowptr.numel()) * max(width, 8)
+    return balanced_bounds(rowptr, num_tasks(work))
+
+
+def column_tiles(width: int, itemsize: int) -> list[slice]:
+    """Ranges of columns that fit the registers, cut at cache lines where there are several."""
+    count, line = -(-width * itemsize // (REGISTERS * vector_bytes())), 64 // itemsize
+    step = -(-width // (count * line)) * line if count else 1
+    return [slice(at, at + step) for at in range(0, width, step)]
+
+
+def ahead(col: Array, entry: Value, end: Value, row_bytes: int) -> Value:
+    """The column whose row to prefetch while `entry` is worked on."""
+    return col[(entry + max(4, min(32, PREFETCH_BYTES // row_bytes))).min(end - 1)]
+
+
+@Kernel
+def _spmm(
+    k: Builder,
+    start: Value,
+    stop: Value,
+    rowptr: Array,
+    col: Array,
+    values: Array | None,
+    row_scale: Array | None,
+    col_scale: Array | None,
+    diagonal: Array | None,
+    first_row: Value,
+    x: Array,
+    out: Array,
+    *,
+    width: int,
+    accumulate: bool,
+) -> None:
+    tile, end = Tile(k, width, out.element), rowptr[stop]
+    with k.loop(start, stop) as i:
+        sums = [Variable(zero) for zero in tile.fill(0.0)]
+        with k.loop(rowptr[i], rowptr[i + 1]) as entry:
+            x.row(ahead(col, entry, end, width * x.dtype.itemsize)).prefetch(width)
+            j = col[entry]
+            weight = k.constant(1.0, out.element) if values is None else values[entry]
+            if col_scale is not None:
+                weight = weight * col_scale[j]
+            for total, vector in zip(sums, tile.load(x.row(j)), strict=True):
+                total.value += vector * weight
+        result = [total.value for total in sums]
+        if row_scale is not None:
+            result = [vector * row_scale[i] for vector in result]
+        if diagonal is not None:
+            own = tile.load(x.row(i + first_row))
+            result = [a + b * diagonal[i] for a, b in zip(result, own, strict=True)]
+        if accumulate:
+            result = [a + b for a, b in zip(result, tile.load(out.row(i)), strict=True)]
+        tile.store(out.row(i), result)
+
+
+def product(a: Matrix) -> Product:
+    scales = (a.of_rows(a.row_scale), a.col_scale, a.of_rows(a.diagonal))
+    matrix = (a.rowptr, a.col, a.values, *scales, a.first_row)
+
+    def multiply(x: Tensor, out: Tensor, accumulate: bool) -> None:
+        for columns in column_tiles(x.size(1), out.itemsize):
+            part = x[:, columns]
+            bounds = row_bounds(a.rowptr, width := part.size(1))
+            _spmm(bounds, *matrix, part, out[:, columns], width=width, accumulate=accumulate)
+
+    return multiply
+
+
+@Kernel
+def _sddmm(
+    k: Builder,
+    start: Value,
+    stop: Value,
+    rowptr: Array,
+    col: Array,
+    left: Array,
+    right: Array,
+    out: Array,
+    *,
+    width: int,
+) -> None:
+    tile, end = Tile(k, width, out.element), rowptr[stop]
+    with k.loop(start, stop) as i:
+        own = tile.load(left.row(i))
+        with k.loop(rowptr[i], rowptr[i + 1]) as entry:
+            right.row(ahead(col, entry, end, width * right.dtype.itemsize)).prefetch(width)
+            other = tile.load(right.row(col[entry]))
+            out[entry] += tile.sum([a * b for a, b in zip(own, other, strict=True)])
+
+
+def sddmm(a: Matrix, left: Tensor, right: Tensor, out: Tensor) -> None:
+    for columns in column_tiles(left.size(1), out.itemsize):
+        part = left[:, columns]
+        bounds = row_bounds(a.rowptr, part.size(1))
+        _sddmm(bounds, a.rowptr, a.col, part, right[:, columns], out, width=part.size(1))
+
+
+@Kernel
+def _count(
+    k: Builder,
+    start: Value,
+    stop: Value,
+    row: Array,
+    col: Array,
+    shift: Array | None,
+    cursor: Array,
+    out_col: Array | None,
+    out_order: Array | None,
+) -> None:
+    with k.loop(start, stop) as entry:
+        key = row[entry] if shift is None else row[entry] + shift[col[entry]]
+        slot = cursor[key]
+        cursor[key] = slot + 1
+        if out_col is not None:
+            out_col[slot] = col[entry]
+        if out_order is not None:
+            out_order[slot] = entry
+
+
+def compress(
+    row: Tensor, col: Tensor, num_rows: int, shift: Tensor | None, order_dtype: torch.dtype | None
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    row, col, everything = row.contiguous(), col.contiguous(), [0, row.numel()]
+    rowptr = torch.zeros(num_rows + 1, dtype=torch.int64, device=row.device)
+    _count(everything, row, col, shift, rowptr[1:], None, None)
+    rowptr.cumsum_(0)
+    out_col = memory.empty(col.shape, col, torch.int32)
+    order = None if order_dtype is None else memory.empty(col.shape, col, order_dtype)
+    _count(everything, row, col, shift, rowptr.clone(), out_col, order)
+    return rowptr, out_col, order
+
+
+@Kernel
+def _expand(k: Builder, start: Value, stop: Value, rowptr: Array, out: Array) -> None:
+    with k.loop(start, stop) as i, k.loop(rowptr[i], rowptr[i + 1]) as entry:
+        out[entry] = i
+
+
+def expand(rowptr: Tensor, count: int) -> Tensor:
+    out = memory.empty((count,), rowptr, torch.int32)
+    _expand(row_bounds(rowptr, 1), rowptr, out)
+    return out

@@ -1,0 +1,88 @@
+"""Differentiable dense operations whose large results lie on huge pages.
+
+On fresh memory, page faults cost as much as the arithmetic of a narrow linear map.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from . import memory
+
+Map = Callable[[Tensor], Tensor]
+
+
+class _LinearMap(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, run: Map, adjoint: Map) -> Tensor:
+        ctx.adjoint = adjoint
+        return run(x)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        return ctx.adjoint(grad), None, None
+
+
+def linear_map(x: Tensor, run: Map, adjoint: Map) -> Tensor:
+    """`run(x)`, with `adjoint` as its backward. Nothing is saved."""
+    if x.requires_grad and torch.is_grad_enabled():
+        return _LinearMap.apply(x, run, adjoint)
+    return run(x)
+
+
+def take_rows(x: Tensor, index: Tensor) -> Tensor:
+    """`x[index]`, for an index without repeats."""
+    count = x.size(0)
+
+    def run(x: Tensor) -> Tensor:
+        return torch.index_select(x, 0, index, out=memory.empty((len(index), *x.shape[1:]), x))
+
+    return linear_map(x, run, lambda grad: put_rows(grad, index, count))
+
+
+def put_rows(x: Tensor, index: Tensor, count: int) -> Tensor:
+    """`count` rows: `x` at `index`, and zeros elsewhere."""
+
+    def run(x: Tensor) -> Tensor:
+        return memory.empty((count, *x.shape[1:]), x).zero_().index_copy_(0, index, x)
+
+    return linear_map(x, run, lambda grad: take_rows(grad, index))
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, weight)
+        out = memory.empty((x.size(0), weight.size(0)), x)
+        if bias is None:
+            return torch.mm(x, weight.t(), out=out)
+        return torch.addmm(bias, x, weight.t(), out=out)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (x, weight), needs = ctx.saved_tensors, ctx.needs_input_grad
+        return (
+            linear(grad, weight.t()) if needs[0] else None,
+            grad.t() @ x if needs[1] else None,
+            grad.sum(0) if needs[2] else None,
+        )
+
+
+def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`F.linear`."""
+    if (
+        input.dim() == weight.dim() == 2
+        and memory.is_large(input.size(0) * weight.size(0) * input.itemsize, input.device)
+        and type(input) in (Tensor, torch.nn.Parameter)
+        and input.layout == weight.layout == torch.strided
+        and input.is_floating_point()
+        and (bias is None or bias.dim() == 1)
+        and not torch.is_autocast_enabled("cpu")
+    ):
+        return _Linear.apply(input, weight, bias)
+    return F.linear(input, weight, bias)

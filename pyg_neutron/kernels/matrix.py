@@ -1,0 +1,54 @@
+"""The sparse matrices that kernels take."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+# `multiply(x, out, accumulate)` writes the product of a matrix and `x` to `out`, or adds it.
+Product = Callable[[Tensor, Tensor, bool], None]
+
+
+def sum_dtype(dtype: torch.dtype) -> torch.dtype:
+    """The type that sums are kept in: never narrower than float32."""
+    return torch.float64 if dtype == torch.float64 else torch.float32
+
+
+class Matrix(NamedTuple):
+    """`diag(row_scale) @ CSR @ diag(col_scale) + diag(diagonal)`, as dense arrays.
+
+    Missing values and scales are ones, so an unweighted graph stores no number for each edge.
+    Row `i` holds the entries `rowptr[i]` to `rowptr[i + 1]` of `col` and `values`, in any order
+    and with repeats. The matrix may be a range of the rows of a larger one, which begins at
+    `first_row`; the scales and the diagonal are indexed as in the larger one.
+    """
+
+    rowptr: Tensor  # int64
+    col: Tensor  # int32
+    values: Tensor | None = None
+    row_scale: Tensor | None = None
+    col_scale: Tensor | None = None
+    diagonal: Tensor | None = None
+    first_row: int = 0
+
+    @property
+    def num_rows(self) -> int:
+        return self.rowptr.numel() - 1
+
+    def rows(self, start: int, stop: int) -> Matrix:
+        return self._replace(rowptr=self.rowptr[start : stop + 1], first_row=self.first_row + start)
+
+    def of_rows(self, per_row: Tensor | None) -> Tensor | None:
+        return None if per_row is None else per_row[self.first_row :][: self.num_rows]
+
+
+def balanced_bounds(rowptr: Tensor, parts: int) -> list[int]:
+    """Cuts the rows into `parts` ranges with about as many entries each."""
+    if parts == 1:
+        return [0, rowptr.numel() - 1]
+    steps = torch.arange(1, parts, device=rowptr.device)
+    targets = rowptr[0] + (rowptr[-1] - rowptr[0]) * steps // parts
+    return [0, *torch.searchsorted(rowptr, targets).tolist(), rowptr.numel() - 1]

@@ -1,0 +1,1 @@
+"""PyG's layers over the shared P task, and the function that swaps them in."""

@@ -1,0 +1,63 @@
+"""`TPGCNConv`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch_geometric.nn import GCNConv
+from torch_geometric.typing import Adj
+
+from ..graph import Operator
+from ..graph.normalization import gcn_operator, sum_operator
+from .base import TPLayer, add_bias, can_reorder, transform
+from .cache import CachedGraph
+
+
+def normalized(
+    layer: Any, x: Tensor, edge_index: Adj, edge_weight: Tensor | None, improved: bool = False
+) -> Operator:
+    """The operator of a layer with GCN's options: `normalize`, `add_self_loops` and `cached`."""
+    inputs = layer._inputs(x)
+    if not layer.normalize:
+        return sum_operator(inputs.edges(edge_index, edge_weight, layer.flow), x.dtype)
+    cache = layer._cached_adj_t if layer._cached_edge_index is None else layer._cached_edge_index
+    if cache is not None and not isinstance(cache, CachedGraph):  # PyG's code filled it.
+        graph, weight = cache if isinstance(cache, tuple) else (cache, None)
+        return sum_operator(inputs.edges(graph, weight, layer.flow), x.dtype)
+    edges = inputs.edges(edge_index, edge_weight, layer.flow)
+    if cache is not None:
+        cache.warn_if_other(inputs.name, edges)
+        return cache.operator
+    operator = gcn_operator(edges, x.dtype, improved, layer.add_self_loops)
+    if layer.cached:
+        layer._cached_edge_index = CachedGraph(operator, edges)
+    return operator
+
+
+class TPGCNConv(TPLayer, GCNConv, replaces=GCNConv):
+    r"""PyG's `GCNConv` (Kipf and Welling, 2017), with its arguments and its `state_dict`.
+
+    .. math:: X' = \hat{D}^{-1/2} \hat{A} \hat{D}^{-1/2} X \Theta + b
+
+    Takes `x` of shape `[N, in_channels]` and gives `[N, out_channels]`. On a `NodeTensor`, the
+    linear map runs on each rank's rows, and the sparse product on each rank's columns of the
+    narrower side. On a plain tensor, nothing is communicated.
+    """
+
+    def forward(self, x: Tensor, edge_index: Adj, edge_weight: Tensor | None = None) -> Tensor:
+        reason = "a pair of features" if isinstance(x, tuple | list) else self._obstacle(x)
+        if reason:
+            return self._with_pyg(reason, x, edge_index, edge_weight)
+        operator = normalized(self, x, edge_index, edge_weight, self.improved)
+        if (
+            x.size(1) < self.out_channels
+            and can_reorder(self.lin, x)
+            and self.lin.bias is None
+            and torch.promote_types(x.dtype, operator.dtype or x.dtype) == x.dtype
+        ):
+            out = transform(self.lin, self.propagator._multiply(operator, x))
+        else:
+            out = self.propagator._multiply(operator, transform(self.lin, x))
+        return add_bias(out, self.bias)

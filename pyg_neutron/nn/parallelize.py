@@ -1,0 +1,52 @@
+"""`parallelize`."""
+
+from __future__ import annotations
+
+from itertools import chain
+from typing import TypeVar
+
+import torch
+from torch.distributed import ProcessGroup
+from torch.nn import Module
+from torch.nn.parameter import is_lazy
+
+from ..distributed import Group, NodeTensor
+from ..distributed.group import rank_device
+from ..distributed.parameters import Replicas
+from .base import SWAPS
+
+M = TypeVar("M", bound=Module)
+
+
+def parallelize(model: M, plan: None = None, *, group: ProcessGroup | None = None) -> M:
+    """Readies a model built from PyG layers to train across ranks, in place, and returns it.
+
+    PyG's layers become their `TP*` forms, every rank gets rank 0's parameters and buffers, and
+    each backward ends by averaging the parameters' gradients over the ranks. `Parameter`
+    objects, attribute paths and `state_dict` keys stay as they were. A subclass of a PyG layer
+    is left as it is. Every rank must call this; under torchrun it joins the process group.
+
+    Args:
+        model: The model. Several modules go in as a `torch.nn.ModuleList`.
+        plan: Must be `None`: every rank does both T and P tasks.
+        group: The process group, if not the default one.
+    """
+    if not isinstance(model, Module):
+        raise TypeError(
+            f"parallelize takes a torch.nn.Module (got {type(model).__name__}). Pass several "
+            "modules as a torch.nn.ModuleList"
+        )
+    if plan is not None:
+        raise TypeError(f"'plan' must be None (got {type(plan).__name__})")
+    replicas = Replicas(Group.join(group))
+    model._apply(lambda x: x.to(rank_device(x.device, replicas.group)) if x.is_cuda else x)
+    replicas.synchronize(
+        x
+        for x in chain(model.parameters(), model.buffers())
+        if not is_lazy(x) and not isinstance(x, NodeTensor) and x.layout == torch.strided
+    )
+    for module in model.modules():
+        if type(module) in SWAPS:
+            module.__class__ = SWAPS[type(module)]
+    replicas.manage(model)
+    return model

@@ -1,0 +1,178 @@
+"""Small graphs, and comparisons with single-process PyG."""
+
+import copy
+import shutil
+from contextlib import contextmanager
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch_geometric import EdgeIndex
+from torch_geometric.data import Data
+from torch_geometric.typing import WITH_TORCH_SPARSE, SparseTensor
+
+import pyg_neutron as pn
+from pyg_neutron import kernels
+
+ROOT = Path(__file__).parents[1]
+SHARED_DATA = ROOT.parent / "shared" / "data"
+DOUBLE = {"dtype": torch.float64}
+FORMS = ["int64", "int32", "strided", "EdgeIndex", "Graph", "coo", "csr"]
+FORMS += ["SparseTensor"] * WITH_TORCH_SPARSE
+
+needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+
+def real_data(name, folder):
+    """A copy of a real graph's files, since PyG writes beside them."""
+    if not (SHARED_DATA / name).is_dir():
+        pytest.skip(f"needs the {name} files")
+    shutil.copytree(SHARED_DATA / name, folder / name)
+    (folder / name).chmod(0o755)
+    return str(folder)
+
+
+def rank():
+    return dist.get_rank() if dist.is_initialized() else 0
+
+
+def size():
+    return dist.get_world_size() if dist.is_initialized() else 1
+
+
+def divide(x):
+    """A NodeTensor with the values of `x`, which it does not share."""
+    data = pn.FeatureSlicedData.from_data(Data(x=x.detach().clone(), num_nodes=len(x)))
+    return data.x.detach().requires_grad_(x.requires_grad)
+
+
+def whole(x):
+    return x.full() if isinstance(x, pn.NodeTensor) else x
+
+
+def assert_same(actual, expected, tol=1e-10, what=""):
+    if isinstance(expected, tuple | list):
+        for a, b in zip(actual, expected, strict=True):
+            assert_same(a, b, tol, what)
+        return
+    actual = whole(actual)
+    if isinstance(expected, torch.Tensor) and isinstance(actual, torch.Tensor):
+        actual, expected = (x.detach().clone().to_dense() for x in (actual, expected))
+    torch.testing.assert_close(
+        actual, expected, rtol=tol, atol=tol, equal_nan=True, msg=lambda text: f"{what}: {text}"
+    )
+
+
+def assert_equal_on_all_ranks(tensors):
+    found = [None] * size()
+    dist.all_gather_object(found, [x.detach() for x in tensors])
+    for other in found:
+        assert_same(other, found[0], tol=0)
+
+
+def assert_same_gradients(model, reference, tol=1e-10):
+    for (name, ours), theirs in zip(model.named_parameters(), reference.parameters(), strict=True):
+        assert_same(ours.grad, theirs.grad, tol, name)
+
+
+def random_data(nodes=23, edges=90, features=5, classes=3):
+    """A directed graph, unsorted, with repeated edges, self-loops and an isolated node."""
+    edge_index = torch.randint(max(1, nodes - 1), (2, edges))
+    if edges > 8:
+        edge_index[:, 1] = edge_index[:, 5]
+        edge_index[1, 2:4] = edge_index[0, 2:4]
+        edge_index[:, 7] = edge_index[:, 2]
+    return Data(
+        x=torch.randn(nodes, features, **DOUBLE),
+        y=torch.randint(classes, (nodes,)),
+        edge_index=edge_index,
+        edge_weight=torch.rand(edges, **DOUBLE) + 0.1,
+        train_mask=torch.arange(nodes) % 3 != 1,
+    )
+
+
+def in_form(form, edge_index, weight, nodes):
+    """The graph arguments of a layer. `nodes` is a number, or sources and destinations."""
+    sizes = (nodes, nodes) if isinstance(nodes, int) else nodes
+    if form == "SparseTensor":
+        return SparseTensor.from_edge_index(edge_index.flip(0), weight, sizes[::-1]), None
+    if form in ("coo", "csr", "csc"):
+        values = torch.ones(edge_index.size(1), **DOUBLE) if weight is None else weight
+        adj_t = torch.sparse_coo_tensor(edge_index.flip(0), values, sizes[::-1]).coalesce()
+        return adj_t if form == "coo" else getattr(adj_t, f"to_sparse_{form}")(), None
+    return {
+        "int64": lambda: edge_index,
+        "int32": edge_index.int,
+        "strided": lambda: edge_index.t().contiguous().t(),
+        "EdgeIndex": lambda: EdgeIndex(edge_index, sparse_size=sizes),
+        "Graph": lambda: pn.Graph(edge_index, sizes),
+    }[form](), weight
+
+
+def compare_with_pyg(
+    reference, *args, divided=1, num_chunks=None, plain=False, tol=1e-10, **kwargs
+):
+    """Outputs and all gradients of the parallelized copy of a model.
+
+    The first `divided` arguments, which may be pairs, become NodeTensors.
+    """
+    model = pn.parallelize(copy.deepcopy(reference))
+    for module in model.modules():
+        if hasattr(module, "propagator"):
+            module.propagator = pn.ChunkedPropagator(num_chunks)
+
+    def run(module, convert):
+        inputs = []
+
+        def leaf(x, as_nodes):
+            if isinstance(x, tuple):
+                return tuple(leaf(item, as_nodes) for item in x)
+            if module is reference and type(x) is torch.Tensor and x.dtype == torch.int32:
+                return x.long()  # On torch 2.13, PyG's own gradient is wrong for int32 ids.
+            if (
+                type(x) is not torch.Tensor
+                or x.layout != torch.strided
+                or not x.is_floating_point()
+            ):
+                return x
+            inputs.append((convert(x) if as_nodes else x.detach().clone()).requires_grad_())
+            return inputs[-1]
+
+        given = [leaf(x, at < divided) for at, x in enumerate(args)]
+        out = module(*given, **{key: leaf(x, False) for key, x in kwargs.items()})
+        seed = torch.randn(out.shape, generator=torch.Generator().manual_seed(1), dtype=out.dtype)
+        (out * seed.to(out.device)).sum().backward()
+        return out, [x.grad for x in inputs]
+
+    reference.zero_grad()
+    expected = run(reference, lambda x: x.detach().clone())
+    actual = run(model, (lambda x: x.detach().clone()) if plain else divide)
+    assert isinstance(actual[0], pn.NodeTensor) != plain
+    assert_same(actual, expected, tol)
+    assert_same_gradients(model, reference, tol)
+    return model
+
+
+@contextmanager
+def traffic():
+    """Lists the bytes that this rank hands to each collective. The collectives still run."""
+    sent = []
+
+    def spy(name, position):
+        real = getattr(dist, name)
+
+        def record(*args, **kwargs):
+            sent.append(args[position].nbytes)
+            return real(*args, **kwargs)
+
+        return mock.patch.object(dist, name, record)
+
+    with spy("all_to_all_single", 1), spy("all_reduce", 0), spy("broadcast", 0):
+        yield sent
+
+
+def cuda_code():
+    """Sends CPU tensors through the kernels that CUDA tensors take."""
+    return mock.patch.object(kernels, "backend", lambda x: kernels.cuda)
