@@ -4,6 +4,7 @@ import json
 import re
 import sys
 import time
+from itertools import pairwise
 from pathlib import Path
 
 import torch
@@ -59,7 +60,7 @@ def measure(case, path, epochs):
         marks.append(meter.now())
     return {
         "first": marks[1] - marks[0],
-        "epochs": [end - start for start, end in zip(marks[1:], marks[2:], strict=False)],
+        "epochs": [end - start for start, end in pairwise(marks[1:])],
         "added": meter.peak() - meter.before,
         "graph": system.graph_bytes(inputs) if hasattr(system, "graph_bytes") else None,
         "loss": loss.item(),

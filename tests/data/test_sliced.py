@@ -29,7 +29,7 @@ def test_what_is_divided_and_what_is_whole(from_last):
     for same in (sliced, sliced.to("cpu"), sliced.clone(), copy.deepcopy(sliced)):
         assert {key for key, x in same if isinstance(x, pn.NodeTensor)} == {"x", "y", "pos"}
         assert (same.name, same.words) == (data.name, data.words)
-        for key in set(data.keys()) - {"name", "words"}:
+        for key in sorted(set(data.keys()) - {"name", "words"}):
             assert_same(same[key], data[key], tol=0)
     assert_same(sliced.feature_slice(), data.x.tensor_split(size(), 1)[rank()], tol=0)
     assert sliced.x.untyped_storage().nbytes() == sliced.x.local().nbytes

@@ -43,7 +43,6 @@ def test_dropout_masks_are_independent(p):
 @pytest.mark.parametrize("bias", [False, True])
 def test_linear_on_huge_pages(monkeypatch, bias):
     monkeypatch.setattr(memory, "is_large", lambda nbytes, device: 0 < nbytes < 1000)
-    monkeypatch.setattr(memory, "_madvise", lambda *args: None, raising=False)
     shapes = [(6, 4), (3, 4), (3,)][: 2 + bias]
     inputs = [torch.randn(shape, **DOUBLE, requires_grad=True) for shape in shapes]
     assert "Linear" in dense.linear(*inputs).grad_fn.name()

@@ -279,11 +279,11 @@ def test_other_aggregations_run_pyg_s_code(options):
 def test_overrides_hooks_and_batches_are_honoured():
     data = random_data()
 
-    def squared(self, x_j, edge_weight):
+    def message(self, x_j, edge_weight):
         return x_j * x_j
 
     stock, ours = (
-        type("Own", (base,), {"message": squared})(5, 3) for base in (GCNConv, pn.TPGCNConv)
+        type("Own", (base,), {"message": message})(5, 3) for base in (GCNConv, pn.TPGCNConv)
     )
     ours.load_state_dict(stock.state_dict())
     assert_same(

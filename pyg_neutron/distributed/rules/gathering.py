@@ -121,7 +121,7 @@ class GatheredView(Tensor):
         if any(issubclass(kind, NodeTensor) for kind in types):
             return NotImplemented
         call = Call(func, args, kwargs or {})
-        if func in (Tensor.backward, torch.autograd.grad):
+        if func in (Tensor.backward, torch.autograd.backward, torch.autograd.grad):
             # These run other code, in which `__torch_function__` must stay on.
             outputs = map_tensors(_unwrapped, args[0])
             if not any(isinstance(x, GatheredView) for x in leaves((args[1:], kwargs))):

@@ -158,7 +158,9 @@ def _targets(inputs: Any) -> Any:
 @rule("backward")
 def _backward(call: Call) -> None:
     options = {**call.kwargs, "inputs": _targets(call.kwargs.get("inputs"))}
-    torch.autograd.backward(*_seeds(call.args[:1], options.pop("gradient", None)), **options)
+    outputs = [call.input] if isinstance(call.input, Tensor) else call.input
+    grads = options.pop("gradient" if call.func is Tensor.backward else "grad_tensors", None)
+    torch.autograd.backward(*_seeds(outputs, grads), **options)
 
 
 def _grad(call: Call) -> tuple[Tensor | None, ...]:
@@ -171,4 +173,4 @@ def _grad(call: Call) -> tuple[Tensor | None, ...]:
     )
 
 
-RULES[torch.autograd.grad] = _grad
+RULES.update({torch.autograd.grad: _grad, torch.autograd.backward: _backward})
