@@ -48,7 +48,8 @@ class Ours(System):
         from pyg_neutron.graph import read_edges
 
         topology = read_edges(inputs["edge_index"], None, (len(inputs["x"]),) * 2).topology
-        arrays = torch.utils._pytree.tree_leaves(list(vars(topology).values()))
+        holders = [topology, *(operator for _, operator in topology.operators.values())]
+        arrays = torch.utils._pytree.tree_leaves([vars(holder) for holder in holders])
         return sum({x.data_ptr(): x.nbytes for x in arrays if torch.is_tensor(x)}.values())
 
 

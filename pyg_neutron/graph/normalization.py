@@ -95,8 +95,7 @@ def gcn_operator(edges: Edges, dtype: torch.dtype, improved: bool, add_loops: bo
         if replaces:  # The existing loops stay in the CSR, and the diagonal makes up for them.
             loop = loop - torch.bincount(topology.loops()[1], minlength=len(loop))
         scale = _inverse_root(topology.degree(end) + loop)
-        diagonal = scale * loop * scale if add_loops else None
-        return Operator(topology, end, dtype, None, scale, scale, diagonal)
+        return Operator(topology, end, dtype, None, scale, scale, loop if add_loops else None)
 
     if replaces:
         positions, nodes = topology.loops()

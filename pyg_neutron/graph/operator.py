@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from .. import kernels
-from ..kernels.matrix import Matrix, Product
+from ..kernels.matrix import Matrix, Product, sum_dtype
 from .topology import Split, Topology
 
 Rows = tuple[int, int]
@@ -18,7 +18,7 @@ Rows = tuple[int, int]
 
 @dataclass(frozen=True)
 class Operator:
-    """`diag(row_scale) @ A @ diag(col_scale) + diag(diagonal)`, where `A` holds `values`.
+    """`diag(row_scale) @ (A + diag(diagonal)) @ diag(col_scale)`, where `A` holds `values`.
 
     The rows are the edges' `end`, and `values` follow the edges' own order. Added self-loops are
     the `diagonal`, so every layer shares one `Topology`. Gradients reach `values` and `diagonal`;
@@ -54,10 +54,7 @@ class Operator:
 
     def scaled(self, factor: Tensor) -> Operator:
         """With row `i` multiplied by the constant `factor[i]`."""
-        return self.changed(
-            row_scale=factor if self.row_scale is None else self.row_scale * factor,
-            diagonal=None if self.diagonal is None else self.diagonal * factor,
-        )
+        return self.changed(row_scale=factor if self.row_scale is None else self.row_scale * factor)
 
     def _parts(self, dtype: torch.dtype, split: Split | None) -> list[Matrix]:
         key = (self.end, dtype, split)
@@ -78,34 +75,41 @@ class Operator:
         return self._cache[key]
 
     def product(
-        self,
-        dtype: torch.dtype,
-        split: Split | None = None,
-        part: int = 0,
-        rows: Rows | None = None,
+        self, dtype: torch.dtype, split: Split | None, part: int, rows: Rows, prescaled: bool
     ) -> Product:
-        """The SpMM with some `rows` of one `part` of `split`. The last part has the diagonal."""
-        key = (self.end, dtype, split, part, rows)
+        """The SpMM with some `rows` of one `part` of `split`. The last part has the diagonal.
+
+        With `prescaled`, the caller has applied `col_scale`.
+        """
+        key = (self.end, dtype, split, part, rows, prescaled)
         if key not in self._cache:
-            matrix = self._parts(dtype, split)[part]
-            self._cache[key] = kernels.product(matrix.rows(*rows) if rows else matrix)
+            matrix = self._parts(dtype, split)[part].rows(*rows)
+            matrix = matrix._replace(col_scale=None) if prescaled else matrix
+            self._cache[key] = kernels.product(matrix)
         return self._cache[key]
 
-    def edge_list(self) -> tuple[Tensor, Tensor]:
-        """The same map as an `edge_index` and its weights, with any added loops last."""
-        ends = self.topology.ends()
-        index = torch.stack(ends).long()
-        weight = (
-            index.new_ones(index.size(1), dtype=self.dtype) if self.values is None else self.values
-        )
+    def explicit(self) -> Operator:
+        """The same map without scales. If it has a diagonal, that takes over any self-loops."""
+        ends, values, diagonal = self.topology.ends(), self.values, self.diagonal
+        if values is None:
+            values = torch.ones_like(ends[0], dtype=sum_dtype(self.dtype or torch.float32))
+        if diagonal is not None:
+            positions, nodes = self.topology.loops()
+            diagonal = diagonal.index_add(0, nodes, values[positions])
+            values = values.index_fill(0, positions, 0.0)
         for scale, ids in ((self.row_scale, ends[self.end]), (self.col_scale, ends[1 - self.end])):
-            weight = weight if scale is None else weight * scale[ids]
-        if self.diagonal is not None:
-            loop, weight = index[0] == index[1], weight.to(self.diagonal.dtype)
-            diagonal = self.diagonal.index_add(0, index[0, loop], weight[loop])
-            nodes = torch.arange(self.shape[0], device=index.device).expand(2, -1)
-            index, weight = (
-                torch.cat([index[:, ~loop], nodes], 1),
-                torch.cat([weight[~loop], diagonal]),
-            )
+            if scale is not None:
+                values = values * scale[ids]
+                diagonal = None if diagonal is None else diagonal * scale
+        return Operator(self.topology, self.end, self.dtype, values, diagonal=diagonal)
+
+    def edge_list(self) -> tuple[Tensor, Tensor]:
+        """The same map as PyG lists it: an `edge_index` with any added loops last, and weights."""
+        index, plain = torch.stack(self.topology.ends()).long(), self.explicit()
+        weight = plain.values
+        assert weight is not None
+        if plain.diagonal is not None:
+            kept, nodes = index[0] != index[1], torch.arange(self.shape[0], device=index.device)
+            index = torch.cat([index[:, kept], nodes.expand(2, -1)], 1)
+            weight = torch.cat([weight[kept], plain.diagonal])
         return index, weight.to(self.dtype)

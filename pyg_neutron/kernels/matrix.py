@@ -18,7 +18,7 @@ def sum_dtype(dtype: torch.dtype) -> torch.dtype:
 
 
 class Matrix(NamedTuple):
-    """`diag(row_scale) @ CSR @ diag(col_scale) + diag(diagonal)`, as dense arrays.
+    """`diag(row_scale) @ (CSR + diag(diagonal)) @ diag(col_scale)`, as dense arrays.
 
     Missing values and scales are ones, so an unweighted graph stores no number for each edge.
     Row `i` holds the entries `rowptr[i]` to `rowptr[i + 1]` of `col` and `values`, in any order

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from .. import kernels
 from ..distributed.collectives import to_columns
+from ..graph import Operator
 from ..kernels.matrix import Matrix
 from .pipeline import Pipeline
 
@@ -69,7 +70,11 @@ class _Hop(torch.autograd.Function):
         if needs_values or needs_diagonal:
             x = ctx.saved_tensors[0]
             wide = kernels.sum_dtype(torch.promote_types(grad.dtype, x.dtype))
-            left, right = grad.to(wide), x.to(wide)
+            operator = ctx.pipeline.operator
+            left, right = (
+                side.to(wide) if scale is None else side * scale.to(wide)[:, None]
+                for side, scale in ((grad, operator.row_scale), (x, operator.col_scale))
+            )
             if needs_values:
                 of_values = _Sampled.apply(left, right, ctx.pipeline)
             if needs_diagonal:
@@ -84,23 +89,19 @@ def _in_precision(x: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 class _Sampled(torch.autograd.Function):
-    """The gradient of `(left * (operator @ right)).sum()` in the operator's values: an SDDMM."""
+    """`left[i] @ right[j]` for each edge `j -> i`, in the edges' order: an SDDMM."""
 
     @staticmethod
     def forward(ctx: Any, left: Tensor, right: Tensor, pipeline: Pipeline) -> Tensor:
         ctx.pipeline, operator = pipeline, pipeline.operator
         ctx.save_for_backward(left, right)
-        left, right = (
-            x if scale is None else x * scale.to(x.dtype)[:, None]
-            for x, scale in ((left, operator.row_scale), (right, operator.col_scale))
-        )
         pattern = Matrix(*operator.topology.csr(operator.end))
         return operator.topology.unsort(kernels.sddmm(pattern, left, right), operator.end)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
         left, right = ctx.saved_tensors
-        operator = ctx.pipeline.operator.changed(values=grad, diagonal=None)
+        operator = Operator(ctx.pipeline.operator.topology, ctx.pipeline.operator.end, values=grad)
         pipeline = replace(ctx.pipeline, operator=operator)
         return (
             hop(pipeline, right, None, False, False, left.dtype)[0],

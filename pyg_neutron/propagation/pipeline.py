@@ -8,6 +8,8 @@ and the rank's own rows, which need not leave, come last.
 
 from __future__ import annotations
 
+from collections import deque
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Any
@@ -18,6 +20,7 @@ from torch import Tensor
 from .. import kernels
 from ..distributed import Group, Layout, collectives
 from ..graph import Operator, Split
+from ..graph.operator import Rows
 from ..kernels import memory
 from ..kernels.matrix import balanced_bounds, sum_dtype
 
@@ -31,6 +34,30 @@ def source_split(sources: Layout) -> Split:
     steps = [(other - rank) % size for other in range(size)]
     parts = tuple((step > 0) + (step >= size // 2 > 1) for step in steps)
     return Split(sources.counts, parts)
+
+
+class _Ring:
+    """Exchanges in flight. They end in order, and a limit on their number bounds their buffers."""
+
+    def __init__(self, group: Group, overlap: bool) -> None:
+        self.group, self.overlap, self.limit = group, overlap, group.size // 2
+        self.pending: deque[Any] = deque()
+        self.started = 0
+
+    def shift(self, x: Tensor, to: int, out: Tensor, source: int) -> None:
+        """Starts to send `x` to one rank, and to receive `out` from another."""
+        self.wait(self.started + 1 - self.limit)
+        receive, send = [0] * self.group.size, [0] * self.group.size
+        receive[source], send[to] = out.numel(), x.numel()
+        self.pending.append(self.group.all_to_all(out, x, receive, send))
+        self.started += 1
+        if not self.overlap:
+            self.wait(self.started)
+
+    def wait(self, count: int) -> None:
+        """Until the first `count` exchanges have ended."""
+        while self.started - len(self.pending) < count:
+            self.pending.popleft().wait()
 
 
 @dataclass(frozen=True)
@@ -68,79 +95,94 @@ class Pipeline:
         chunked = self.num_chunks > 1 and self.group.size > 1
         split = source_split(self.sources) if chunked and from_rows else None
         wide, last = sum_dtype(dtype), split.num_parts - 1 if split else 0
-        pieces = self._pieces() if chunked and to_rows else None
+        # Where the result leaves in pieces, each rank's block is a buffer that is freed once sent.
+        leaves = chunked and to_rows
+        blocks = list(pairwise(self.targets.bounds)) if leaves else [(0, self.targets.total)]
+        pieces = self._pieces() if leaves else [blocks]
         # Preparing a product may wait for the device, so all are ready before anything is sent.
-        early = [self.operator.product(wide, split, part) for part in range(last)]
-        ranges = [rows for own in pieces for rows in own] if pieces else [None]
-        late = {rows: self.operator.product(wide, split, last, rows) for rows in ranges}
-
-        out = memory.empty((self.targets.total, self.columns.count), x, wide)
+        needed = [(part, rows) for part in range(last) for rows in blocks]
+        needed += [(last, rows) for block in pieces for rows in block]
+        # Scaling the rows while they are packed is free, and saves the product a read per edge.
+        scale = self.operator.col_scale if split and not keep and x.dtype == wide else None
+        products = {
+            key: self.operator.product(wide, split, *key, scale is not None) for key in needed
+        }
+        outs = {
+            at: memory.empty((bottom - top, self.columns.count), x, wide)
+            for at, (top, bottom) in enumerate(blocks)
+        }
         if start is not None:
-            out.copy_(start)
+            for at, rows in enumerate(blocks):
+                outs[at].copy_(start[slice(*rows)])
+
+        def compute(x: Tensor, part: int, at: int, rows: Rows) -> Tensor:
+            out = outs[at][rows[0] - blocks[at][0] : rows[1] - blocks[at][0]]
+            products[part, rows](x, out, start is not None or part > 0)
+            return out
+
+        ring = _Ring(self.group, self.overlap)
         if split is not None:
-            x, arrivals = self._receive(x, split)
-            for part, multiply in enumerate(early):
-                _wait(arrivals[part])
-                multiply(kernels.readable(x), out, start is not None or part > 0)
-            _wait(arrivals[last])
+            arrivals = self._arrivals(ring, x, split, scale)
+            for part in range(last):
+                ready = kernels.readable(next(arrivals))
+                for at, rows in enumerate(blocks):
+                    compute(ready, part, at, rows)
+            (x,) = arrivals
         elif from_rows:
             x = collectives.to_columns(x, self.sources, self.columns)
-        kept, x, add = x if keep else None, kernels.readable(x), start is not None or last > 0
+        kept, ready = x if keep else None, kernels.readable(x)
 
-        if pieces is None:
-            late[None](x, out, add)
-            del x
-            out = out.to(dtype)
+        if not leaves:
+            compute(ready, last, 0, blocks[0])
+            del x, ready
+            out = outs.pop(0).to(dtype)
             return collectives.to_rows(out, self.targets, self.columns) if to_rows else out, kept
 
-        rank, size, offset = self.group.rank, self.group.size, self.targets.own.start
-        blocks, departures = {}, []
+        rank, size, results = self.group.rank, self.group.size, {}
         for step in range(1, size):
             to, source = (rank + step) % size, (rank - step) % size
-            block = blocks[source] = memory.empty(
-                (self.targets.count, self.columns.counts[source]), out, dtype
-            )
-            for rows, (top, bottom) in zip(pieces[to], pieces[rank], strict=True):
-                late[rows](x, piece := out[slice(*rows)], add)
-                departures += self._shift(
-                    block[top - offset : bottom - offset], source, piece.to(dtype), to
-                )
+            shape = (self.targets.count, self.columns.counts[source])
+            results[source] = memory.empty(shape, x, dtype)
+            places = results[source].split([bottom - top for top, bottom in pieces[rank]])
+            for rows, place in zip(pieces[to], places, strict=True):
+                ring.shift(compute(ready, last, to, rows).to(dtype), to, place, source)
+            del outs[to]
         for rows in pieces[rank]:
-            late[rows](x, out[slice(*rows)], add)
-        del x
-        blocks[rank] = out[self.targets.own].to(dtype)
-        _wait(departures)
-        return collectives.join_columns([blocks[other] for other in range(size)]), kept
+            compute(ready, last, rank, rows)
+        del x, ready
+        results[rank] = outs.pop(rank).to(dtype)
+        ring.wait(ring.started)
+        return collectives.join_columns([results[other] for other in range(size)]), kept
 
-    def _receive(self, x: Tensor, split: Split) -> tuple[Tensor, list[list[Any]]]:
-        """Starts to turn rows into columns. Returns them, and what each part must wait for."""
-        rank, size = self.group.rank, self.group.size
-        out = memory.empty((self.sources.total, self.columns.count), x)
-        arrivals: list[list[Any]] = [[] for _ in range(split.num_parts)]
-        for step in range(1, size):
-            to, source = (rank - step) % size, (rank + step) % size
-            part = x[:, self.columns.of(to)]
-            packed = memory.empty(part.shape, x).copy_(part)
-            arrivals[split.parts[source]] += self._shift(
-                out[self.sources.of(source)], source, packed, to
-            )
-        out[self.sources.own] = x[:, self.columns.own]
-        return out, arrivals
+    def _arrivals(
+        self, ring: _Ring, x: Tensor, split: Split, scale: Tensor | None
+    ) -> Iterator[Tensor]:
+        """Turns rows into columns. Yields them whenever the rows of one more part are there."""
+        rank, size, counts = self.group.rank, self.group.size, self.columns.counts
+        factor = None if scale is None else scale[self.sources.own, None].to(x.dtype)
 
-    def _shift(self, out: Tensor, source: int, x: Tensor, to: int) -> list[Any]:
-        """Sends `x` to one rank and receives `out` from another. Returns what is in flight."""
-        receive, send = [0] * self.group.size, [0] * self.group.size
-        receive[source], send[to] = out.numel(), x.numel()
-        pending = [self.group.all_to_all(out, x, receive, send)]
-        if not self.overlap:
-            _wait(pending)
-        return pending
+        def pack(to: int, buffer: Tensor) -> Tensor:
+            share, place = x[:, self.columns.of(to)], buffer[:, : counts[to]]
+            place.copy_(share) if factor is None else torch.mul(share, factor, out=place)
+            return buffer
 
-    def _pieces(self) -> list[list[tuple[int, int]]]:
+        out = memory.empty((self.sources.total, _padded(counts[rank], x)), x)
+        for part in range(split.num_parts):
+            needed = sum(other <= part for other in split.parts) - 1
+            for step in range(ring.started + 1, min(needed + ring.limit + 1, size)):
+                to, source = (rank - step) % size, (rank + step) % size
+                shape, place = (len(x), _padded(counts[to], x)), out[self.sources.of(source)]
+                ring.shift(pack(to, memory.empty(shape, x)), to, place, source)
+            if part == 0:
+                pack(rank, out[self.sources.own])
+            ring.wait(needed)
+            yield out[:, : counts[rank]]
+
+    def _pieces(self) -> list[list[Rows]]:
         """Each rank's rows of the result, in ranges with about as many edges each."""
         topology, end = self.operator.topology, self.operator.end
 
-        def compute() -> list[list[tuple[int, int]]]:
+        def compute() -> list[list[Rows]]:
             rowptr, pieces = topology.csr(end).rowptr, []
             for top, bottom in pairwise(self.targets.bounds):
                 bounds = balanced_bounds(rowptr[top : bottom + 1], self.num_chunks)
@@ -150,7 +192,7 @@ class Pipeline:
         return topology.derive(("pieces", end, self.targets.counts, self.num_chunks), compute)
 
 
-def _wait(pending: list[Any]) -> None:
-    """Dropping a finished exchange frees its buffers."""
-    while pending:
-        pending.pop(0).wait()
+def _padded(width: int, x: Tensor) -> int:
+    """Rounds a row up to half cache lines where that wastes little, so it straddles fewer."""
+    extra = -width % (32 // x.itemsize)
+    return width + extra if x.is_cpu and 16 * extra <= width else width

@@ -11,9 +11,18 @@ from support import assert_same, cuda_code, needs_cuda
 
 
 @pytest.fixture(
-    params=["cpu", "cuda code", "cuda code in chunks", pytest.param("cuda", marks=needs_cuda)]
+    params=[
+        "cpu",
+        "cpu packed",
+        "cuda code",
+        "cuda code in chunks",
+        pytest.param("cuda", marks=needs_cuda),
+    ]
 )
 def device(request, monkeypatch):
+    if "packed" in request.param:
+        monkeypatch.setattr(kernels.cpu.sparse, "PACK_BYTES", 1)
+        monkeypatch.setattr(kernels.cpu.sparse, "PACK_DEGREE", 0)
     if "chunks" in request.param:
         monkeypatch.setattr(kernels.cuda.sparse, "MAX_ENTRIES", 7)
     with cuda_code() if "code" in request.param else nullcontext():
@@ -35,7 +44,7 @@ def test_spmm_and_sddmm_match_dense_products(device, dtype, width):
         torch.randn(n, device=device, dtype=wide) for n in (150, 19, 19, 19)
     )
     dense = values.new_zeros(19, 19).index_put_((row, col), values, accumulate=True)
-    dense = left[:, None] * dense * right + diagonal.diag()
+    dense = left[:, None] * (dense + diagonal.diag()) * right
     x, y = torch.randn(2, 19, width + 2, device=device).to(dtype)[:, :, 1:-1]
     a = Matrix(rowptr, col, values, left, right, diagonal)
 

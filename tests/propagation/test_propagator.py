@@ -34,7 +34,7 @@ def check(propagator, data, reduce, weighted):
 @pytest.mark.parametrize("num_chunks", [1, 2, 5])
 def test_values_and_two_derivatives(num_chunks):
     for reduce, weighted, (nodes, width) in product(
-        ["sum", "mean"], [False, True], [(23, 9), (3, 2)]
+        ["sum", "mean"], [False, True], [(23, 9), (3, 2), (12, 47)]
     ):
         propagator = pn.ChunkedPropagator(num_chunks, overlap=reduce == "sum")
         check(propagator, random_data(nodes, features=width), reduce, weighted)
@@ -87,7 +87,7 @@ def test_exchanges_are_outstanding_while_chunks_are_computed(overlap):
     assert_same(out, reference(data.x, data.edge_index, None, "sum"))
     for counts in (forward, seen[len(forward) :]):
         if overlap:  # Only the first piece of the last part has nothing to hide.
-            assert counts[0] == size() - 1
+            assert counts[0] == size() // 2
             assert counts.count(0) == 1
         else:
             assert set(counts) == {0}

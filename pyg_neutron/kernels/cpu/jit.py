@@ -16,7 +16,7 @@ import torch
 from llvmlite import ir
 from torch import Tensor
 
-from .language import F64, I64, POINTER, Array, Builder, Value
+from .language import F64, I64, POINTER, Array, Builder, Value, Variable
 
 # Waking a thread costs about as much as this many elements of work.
 MIN_TASK = 1 << 19
@@ -159,6 +159,9 @@ class Tile:
     def fill(self, value: float) -> list[Value]:
         return [self.k.constant([value] * self.lanes, self.element) for _ in self.offsets]
 
+    def variables(self, value: float) -> list[Variable]:
+        return [Variable(vector) for vector in self.fill(value)]
+
     def load(self, row: Array) -> list[Value]:
         return [row.load(offset, self.lanes) for offset in self.offsets]
 
@@ -166,9 +169,9 @@ class Tile:
         for offset, vector in zip(self.offsets, vectors, strict=True):
             row.store(offset, vector)
 
-    def sum(self, vectors: Sequence[Value]) -> Value:
-        """The sum of the `width` elements, counting the overlap once."""
-        *whole, total = vectors
+    def dot(self, left: Sequence[Value], right: Sequence[Value]) -> Value:
+        """Counts the overlap once."""
+        *whole, total = (a * b for a, b in zip(left, right, strict=True))
         if overlap := -self.width % self.lanes:
             total = total.where(self.k.constant(list(range(self.lanes)), I64) >= overlap, 0.0)
         for vector in whole:

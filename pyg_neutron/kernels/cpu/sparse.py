@@ -7,14 +7,17 @@ from torch import Tensor
 
 from .. import memory
 from ..matrix import Matrix, Product, balanced_bounds
-from .jit import Kernel, Tile, num_tasks, vector_bytes
-from .language import Array, Builder, Value, Variable
+from .jit import Kernel, Tile, even_bounds, num_tasks, vector_bytes
+from .language import Array, Builder, Value
 
 # The products wait on memory, one random row for each entry. They ask for the row of a later
 # entry early, which keeps about this many bytes on their way.
 PREFETCH_BYTES = 4096
 # Sums stay in registers. Twelve leave room for the operands among the sixteen of AVX2.
 REGISTERS = 12
+# A large `x` whose rows are read many times is multiplied one cache line of columns at a time,
+# from an aligned and scaled copy that stays in cache. That saved up to a third of the time.
+PACK_BYTES, PACK_DEGREE = 16 << 20, 12
 
 
 def row_bounds(rowptr: Tensor, width: int) -> list[int]:
@@ -32,7 +35,7 @@ def column_tiles(width: int, itemsize: int) -> list[slice]:
 
 def ahead(col: Array, entry: Value, end: Value, row_bytes: int) -> Value:
     """The column whose row to prefetch while `entry` is worked on."""
-    return col[(entry + max(4, min(32, PREFETCH_BYTES // row_bytes))).min(end - 1)]
+    return col[(entry + max(4, min(64, PREFETCH_BYTES // row_bytes))).min(end - 1)]
 
 
 @Kernel
@@ -55,34 +58,56 @@ def _spmm(
 ) -> None:
     tile, end = Tile(k, width, out.element), rowptr[stop]
     with k.loop(start, stop) as i:
-        sums = [Variable(zero) for zero in tile.fill(0.0)]
-        with k.loop(rowptr[i], rowptr[i + 1]) as entry:
-            x.row(ahead(col, entry, end, width * x.dtype.itemsize)).prefetch(width)
-            j = col[entry]
-            weight = k.constant(1.0, out.element) if values is None else values[entry]
-            if col_scale is not None:
-                weight = weight * col_scale[j]
+        sums = tile.variables(0.0)
+
+        def add(j: Value, weight: Value) -> None:
+            weight = weight if col_scale is None else weight * col_scale[j]
             for total, vector in zip(sums, tile.load(x.row(j)), strict=True):
                 total.value += vector * weight
-        result = [total.value for total in sums]
-        if row_scale is not None:
-            result = [vector * row_scale[i] for vector in result]
+
+        with k.loop(rowptr[i], rowptr[i + 1]) as entry:
+            later = ahead(col, entry, end, width * x.dtype.itemsize)
+            x.row(later).prefetch(width)
+            if col_scale is not None:
+                col_scale.at(later).prefetch(1)
+            add(col[entry], k.constant(1.0, out.element) if values is None else values[entry])
         if diagonal is not None:
-            own = tile.load(x.row(i + first_row))
-            result = [a + b * diagonal[i] for a, b in zip(result, own, strict=True)]
+            add(first_row + i, diagonal[i])
+        result = [
+            total.value if row_scale is None else total.value * row_scale[i] for total in sums
+        ]
         if accumulate:
             result = [a + b for a, b in zip(result, tile.load(out.row(i)), strict=True)]
         tile.store(out.row(i), result)
 
 
+@Kernel
+def _pack(
+    k: Builder, start: Value, stop: Value, x: Array, scale: Array | None, out: Array, *, width: int
+) -> None:
+    tile = Tile(k, width, out.element)
+    with k.loop(start, stop) as i:
+        x.row(i + 16).prefetch(width)
+        tile.store(out.row(i), [v if scale is None else v * scale[i] for v in tile.load(x.row(i))])
+
+
 def product(a: Matrix) -> Product:
-    scales = (a.of_rows(a.row_scale), a.col_scale, a.of_rows(a.diagonal))
-    matrix = (a.rowptr, a.col, a.values, *scales, a.first_row)
+    entries, rows = int(a.rowptr[-1] - a.rowptr[0]), a.of_rows(a.row_scale)
 
     def multiply(x: Tensor, out: Tensor, accumulate: bool) -> None:
-        for columns in column_tiles(x.size(1), out.itemsize):
-            part = x[:, columns]
-            bounds = row_bounds(a.rowptr, width := part.size(1))
+        tiles, buffer = column_tiles(x.size(1), out.itemsize), None
+        if x.nbytes >= PACK_BYTES and entries >= PACK_DEGREE * len(x) and x.dtype == out.dtype:
+            line = 64 // x.itemsize
+            tiles = [slice(at, at + line) for at in range(0, x.size(1), line)]
+            buffer = memory.empty((len(x), min(line, 1 << (x.size(1) - 1).bit_length())), x)
+        for columns in tiles:
+            part, scale = x[:, columns], a.col_scale
+            width = part.size(1)
+            if buffer is not None:
+                _pack(even_bounds(len(x), part.numel()), part, scale, buffer, width=width)
+                part, scale = buffer, None
+            matrix = (a.rowptr, a.col, a.values, rows, scale, a.of_rows(a.diagonal), a.first_row)
+            bounds = row_bounds(a.rowptr, width)
             _spmm(bounds, *matrix, part, out[:, columns], width=width, accumulate=accumulate)
 
     return multiply
@@ -107,7 +132,7 @@ def _sddmm(
         with k.loop(rowptr[i], rowptr[i + 1]) as entry:
             right.row(ahead(col, entry, end, width * right.dtype.itemsize)).prefetch(width)
             other = tile.load(right.row(col[entry]))
-            out[entry] += tile.sum([a * b for a, b in zip(own, other, strict=True)])
+            out[entry] += tile.dot(own, other)
 
 
 def sddmm(a: Matrix, left: Tensor, right: Tensor, out: Tensor) -> None:

@@ -69,6 +69,9 @@ def product(a: Matrix) -> Product:
     # Every read on the host happens here, so that `multiply` never waits for the device.
     chunks = [(chunk, _values(a, chunk)) for chunk in _chunks(a)]
     diagonal = a.of_rows(a.diagonal)
+    for scale in (a.row_scale, a.col_scale):
+        if diagonal is not None and scale is not None:
+            diagonal = diagonal * scale[a.first_row :][: a.num_rows]
 
     def multiply(x: Tensor, out: Tensor, accumulate: bool) -> None:
         if not accumulate:
