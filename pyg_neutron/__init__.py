@@ -3,18 +3,36 @@
 from .data import FeatureSlicedData
 from .distributed import NodeTensor
 from .graph import Graph
+from .nn.attention import TPGATConv, TPGATv2Conv
+from .nn.decoupled import DecoupledSequential
+from .nn.diffusion import TPAPPNP, TPGCN2Conv, TPLGConv, TPSGConv
+from .nn.embedding import NodeEmbedding
 from .nn.gcn import TPGCNConv
+from .nn.hetero import TPRGCNConv
+from .nn.neighbours import TPGINConv, TPGraphConv, TPSAGEConv
 from .nn.parallelize import parallelize
 from .propagation import ChunkedPropagator, propagate
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "TPAPPNP",
     "ChunkedPropagator",
+    "DecoupledSequential",
     "FeatureSlicedData",
     "Graph",
+    "NodeEmbedding",
     "NodeTensor",
+    "TPGATConv",
+    "TPGATv2Conv",
+    "TPGCN2Conv",
     "TPGCNConv",
+    "TPGINConv",
+    "TPGraphConv",
+    "TPLGConv",
+    "TPRGCNConv",
+    "TPSAGEConv",
+    "TPSGConv",
     "parallelize",
     "propagate",
 ]

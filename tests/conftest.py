@@ -1,9 +1,13 @@
 import inspect
+import os
 
 import pytest
 import torch
 
 from workers import Workers
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # Runs the Triton kernels on CPU tensors.
 
 WORKERS = pytest.StashKey()
 

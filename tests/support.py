@@ -22,6 +22,9 @@ DOUBLE = {"dtype": torch.float64}
 FORMS = ["int64", "int32", "strided", "EdgeIndex", "Graph", "coo", "csr"]
 FORMS += ["SparseTensor"] * WITH_TORCH_SPARSE
 
+needs_interpreter = pytest.mark.skipif(
+    torch.cuda.is_available() or not kernels.cuda.has_triton(), reason="needs Triton's interpreter"
+)
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 
@@ -173,6 +176,19 @@ def traffic():
         yield sent
 
 
-def cuda_code():
+@contextmanager
+def cuda_code(triton=False):
     """Sends CPU tensors through the kernels that CUDA tensors take."""
-    return mock.patch.object(kernels, "backend", lambda x: kernels.cuda)
+    with (
+        mock.patch.object(kernels, "backend", lambda x: kernels.cuda),
+        mock.patch.object(kernels.cuda.random, "has_triton", lambda: triton),
+    ):
+        yield
+
+
+def randomized(model):
+    """In float64, and with no bias left at zero."""
+    for name, parameter in model.double().named_parameters():
+        if name.endswith(("bias", "eps")):
+            torch.nn.init.normal_(parameter)
+    return model

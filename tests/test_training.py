@@ -168,6 +168,18 @@ def test_gradients_that_only_some_ranks_have():
     assert model[1].bias.grad.item() == 0.5 and model[2].bias.grad is None
 
 
+@pytest.mark.ranks(2)
+def test_parameters_that_join_later_and_running_statistics():
+    model = pn.parallelize(nn.ModuleList([nn.Linear(1, 1)]))
+    model.load_state_dict(copy.deepcopy(model.state_dict()), assign=True)
+    model.extend([nn.Linear(1, 1), nn.BatchNorm1d(1)])
+    for linear in model[:2]:
+        linear(torch.tensor([float(rank())])).backward()
+        assert linear.weight.grad.item() == 0.5
+    model[2](torch.arange(3.0)[:, None] + rank()).sum().backward()
+    assert_equal_on_all_ranks(model.buffers())
+
+
 @pytest.mark.ranks(2, 3)
 def test_lazy_layers_resets_and_different_seeds():
     """Scenario 18."""

@@ -1,4 +1,4 @@
-"""Sorts, checks and describes the attributes of a `Data`."""
+"""Sorts, checks and describes the attributes of a `Data` or a `HeteroData`."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch_geometric.data import Data
+from torch_geometric.data import Data, HeteroData
 from torch_geometric.typing import SparseTensor
 
 from ..distributed import NodeTensor
@@ -17,30 +17,54 @@ from ..graph import Graph
 from ..graph.forms import check_ids, check_index, check_weight, is_matrix
 from ..kernels.digest import digest
 
+Place = tuple[Any, str]  # A node or edge type, or `None`, and an attribute's name.
 _WHOLE = re.compile(r"mask|index|indices|idx|edge|adj|(^|_)(batch|ptr|id|face)$")
 
 
-def divided_keys(data: Data) -> list[str]:
+def attributes(data: Data | HeteroData) -> dict[Place, Any]:
+    return {(store._key, key): value for store in data.stores for key, value in store.items()}
+
+
+def name_of(place: Place) -> str:
+    kind, key = place
+    return f"data.{key}" if kind is None else f"data[{kind!r}].{key}"
+
+
+def divided_places(data: Data | HeteroData) -> set[Place]:
     """The per-node features and labels: dense, with a row for each node, and no mask or index."""
-    return [
-        key
-        for key, x in data.to_dict().items()
+    return {
+        (store._key, key)
+        for store in data.node_stores
+        for key, x in store.items()
         if isinstance(x, Tensor)
         and not isinstance(x, NodeTensor)
         and x.layout == torch.strided
-        and x.shape[:1] == (data.num_nodes,)
+        and x.shape[:1] == (store.num_nodes,)
         and (key in ("x", "y") or (x.dtype != torch.bool and not _WHOLE.search(key)))
-    ]
+    }
 
 
-def check_graph(data: Data) -> None:
-    edge_index = data.edge_index
-    if edge_index is None or is_matrix(edge_index) or isinstance(edge_index, Graph):
-        return
-    check_index(edge_index)
-    if type(data).__inc__ is Data.__inc__:  # Subclasses may number two sets of nodes.
-        check_ids(edge_index, data.num_nodes)
-    check_weight(data.edge_weight, edge_index.size(1), edge_index.device)
+def check_graphs(data: Data | HeteroData) -> None:
+    for store in data.edge_stores:
+        edge_index = store.get("edge_index")
+        if edge_index is None or is_matrix(edge_index) or isinstance(edge_index, Graph):
+            continue
+        try:
+            check_index(edge_index)
+            check_weight(store.get("edge_weight"), edge_index.size(1), edge_index.device)
+            # A subclass with its own `__inc__` may number two sets of nodes.
+            if type(data).__inc__ in (Data.__inc__, HeteroData.__inc__):
+                for ids, count in zip(edge_index, _sizes(data, store), strict=True):
+                    if count is not None:
+                        check_ids(ids, count)
+        except (ValueError, IndexError) as error:
+            raise type(error)(f"{name_of((store._key, 'edge_index'))}: {error}") from None
+
+
+def _sizes(data: Data | HeteroData, store: Any) -> list[int | None]:
+    if store._key is None:
+        return [data.num_nodes] * 2
+    return [data[kind].num_nodes if kind in data.node_types else None for kind in store._key[::2]]
 
 
 def describe(value: Any) -> str:

@@ -9,12 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
-from torch_geometric.data import Data
+from torch_geometric.data import Data, HeteroData
 
 from ..distributed import Group, Layout, NodeTensor, collectives
-from ..distributed.agreement import Agreement
+from ..distributed.agreement import Agreement, hash_of
 from ..distributed.group import rank_device
-from .attributes import check_graph, describe, divided_keys
+from .attributes import Place, attributes, check_graphs, describe, divided_places, name_of
 from .transfer import receive_from
 
 
@@ -27,7 +27,7 @@ class FeatureSlicedData(Data):
     @classmethod
     def from_data(
         cls,
-        data: Data | None,
+        data: Data | HeteroData | None,
         *,
         group: ProcessGroup | None = None,
         src: int | None = None,
@@ -39,48 +39,36 @@ class FeatureSlicedData(Data):
         differ get an error that names the attribute.
 
         Args:
-            data: Any homogeneous PyG `Data`.
+            data: Any PyG `Data`. A `HeteroData` gives a `HeteroData`, with each node type divided.
             group: The process group, if not the default one.
             src: The rank, within the group, whose data counts. The others may pass `None`.
             device: Where to put the result. By default, tensors stay on the CPU or the GPU.
         """
         ranks = Group.join(group)
-        values: dict[str, Any] = {}
         with Agreement(ranks, "from_data") as agreement:
             agreement.require({"'src'": src})
             if src is not None and src not in range(ranks.size):
                 raise ValueError(f"'src' must be a rank from 0 to {ranks.size - 1} (got {src})")
-            if src in (None, ranks.rank):
-                if not isinstance(data, Data):
-                    hint = " Pass src=0 if only rank 0 has the data." if data is None else ""
-                    raise TypeError(
-                        f"from_data takes a PyG Data (got {type(data).__name__}).{hint}"
-                    )
-                check_graph(data)
-                values = data.to_dict()
-                values = {key: _moved(x, None, ranks) for key, x in values.items()}
-                divided, count = divided_keys(data), data.num_nodes or 0
-                if src is None and ranks.size > 1:
-                    agreement.require(
-                        {f"data.{key}": describe(values[key]) for key in sorted(values)}
-                    )
+            values, divided = _read(data, ranks) if src in (None, ranks.rank) else ({}, set())
+            if src is None and ranks.size > 1:
+                places = sorted(values, key=name_of)
+                agreement.require({name_of(place): describe(values[place]) for place in places})
         if src is not None and ranks.size > 1:
-            mine = (values, divided, count) if ranks.rank == src else None
-            values = receive_from(src, mine, ranks)
+            values = receive_from(src, values, divided, ranks)
         else:
-            rows = Layout.even(ranks, count)
-            for key in divided:
-                values[key] = NodeTensor(_own_rows(values[key], rows), rows)
+            values = {
+                at: _own_rows(x, at, ranks) if at in divided else x for at, x in values.items()
+            }
 
-        out = cls()
-        for key, value in values.items():
-            out[key] = _moved(value, device, ranks)
-        if ranks.size > 1 and isinstance(out.x, Tensor) and not isinstance(out.x, NodeTensor):
-            warnings.warn(
-                "data.x is not a dense tensor with a row for each node, so it stays whole and "
-                "every rank does all the work",
-                stacklevel=2,
-            )
+        out = FeatureSlicedHeteroData() if any(kind is not None for kind, _ in values) else cls()
+        for (kind, key), value in values.items():
+            (out if kind is None else out[kind])[key] = _moved(value, device, ranks)
+            if key == "x" and ranks.size > 1 and not isinstance(value, NodeTensor):
+                warnings.warn(
+                    f"{name_of((kind, key))} is not a dense tensor with a row for each node, so it "
+                    "stays whole and every rank does all the work",
+                    stacklevel=2,
+                )
         return out
 
     def feature_slice(self) -> Tensor:
@@ -96,14 +84,35 @@ class FeatureSlicedData(Data):
         return collectives.release(columns, group)
 
 
-def _own_rows(x: Tensor, rows: Layout) -> Tensor:
-    """A copy, so that the whole tensor can be freed. One rank shares it instead."""
-    if rows.group.size == 1 and not x.requires_grad:
-        return x.detach().contiguous()
-    own = collectives.shard(x, rows).clone(memory_format=torch.contiguous_format)
-    if own.requires_grad:
-        own.retain_grad()
-    return own
+class FeatureSlicedHeteroData(HeteroData):
+    """What `FeatureSlicedData.from_data` makes of a `HeteroData`."""
+
+
+def _read(data: Any, group: Group) -> tuple[dict[Place, Any], set[Place]]:
+    if not isinstance(data, Data | HeteroData):
+        hint = " Pass src=0 if only rank 0 has the data." if data is None else ""
+        raise TypeError(
+            f"from_data takes a PyG Data or HeteroData (got {type(data).__name__}).{hint}"
+        )
+    check_graphs(data)
+    return {at: _moved(x, None, group) for at, x in attributes(data).items()}, divided_places(data)
+
+
+def _own_rows(x: Tensor, place: Place, group: Group) -> NodeTensor:
+    """A copy, so that the whole tensor can be freed. One rank shares it instead.
+
+    So do the rows of a learnable tensor, which must follow its updates.
+    """
+    rows = Layout.even(group, len(x))
+    if x.requires_grad:
+        own = collectives.shard(x.view_as(x) if group.size == 1 else x, rows)
+        if own.requires_grad:
+            own.retain_grad()
+    elif group.size == 1:
+        own = x.detach().contiguous()
+    else:
+        own = x[rows.own].clone(memory_format=torch.contiguous_format)
+    return NodeTensor(own, rows, hash_of(place))
 
 
 def _moved(value: Any, device: torch.device | str | int | None, group: Group) -> Any:

@@ -8,7 +8,9 @@ import torch
 from torch import Tensor
 
 from ..distributed import Group, Layout, NodeTensor, collectives
+from ..distributed.agreement import hash_of
 from ..distributed.group import current_gpu
+from .attributes import Place
 
 
 class _Announced(NamedTuple):
@@ -17,37 +19,32 @@ class _Announced(NamedTuple):
     shape: torch.Size
     dtype: torch.dtype
     is_cuda: bool
+    divided: bool
 
 
 def receive_from(
-    src: int, mine: tuple[dict[str, Any], list[str], int] | None, group: Group
-) -> dict[str, Any]:
-    """`mine` is given on rank `src`: the attributes, which to divide, and the number of nodes."""
-    values, outline = {}, None
-    if mine is not None:
-        values, divided, count = mine
-        outline = ({key: _announce(x, key in divided) for key, x in values.items()}, divided, count)
-    out, divided, count = group.share_object(outline)[src]
-    rows = Layout.even(group, count)
-    for key, item in out.items():
+    src: int, values: dict[Place, Any], divided: set[Place], group: Group
+) -> dict[Place, Any]:
+    """`values`, and which of them to divide, are those of rank `src`."""
+    outline = {at: _announce(x, at in divided) for at, x in values.items()}
+    out, mine = group.share_object(outline)[src], group.rank == src
+    for at, item in out.items():
         if not isinstance(item, _Announced):
             continue
         device = current_gpu() if item.is_cuda else torch.device("cpu")
-        if key not in divided:
-            empty = (
-                values[key] if mine else torch.empty(item.shape, dtype=item.dtype, device=device)
-            )
-            out[key] = group.broadcast(empty.detach().contiguous(), src)
+        if not item.divided:
+            x = values[at] if mine else torch.empty(item.shape, dtype=item.dtype, device=device)
+            out[at] = group.broadcast(x.detach().contiguous(), src)
             continue
-        x = values[key].detach() if mine else torch.empty((0, *item.shape[1:]), dtype=item.dtype)
-        receive = [rows.count * (rank == src) for rank in range(group.size)]
-        send = rows.counts if mine else [0] * group.size
-        own = collectives.send_rows(x.to(group.message_device), group, receive, send)
-        out[key] = NodeTensor(own.to(device), rows)
+        x = values[at].detach() if mine else torch.empty((0, *item.shape[1:]), dtype=item.dtype)
+        rows = Layout.even(group, item.shape[0])
+        held = Layout(group, tuple(rows.total * (rank == src) for rank in range(group.size)))
+        own = collectives.move_rows(x.to(group.message_device), held, rows)
+        out[at] = NodeTensor(own.to(device), rows, hash_of(at))
     return out
 
 
 def _announce(value: Any, divided: bool) -> Any:
     if divided or (type(value) is Tensor and value.layout == torch.strided):
-        return _Announced(value.shape, value.dtype, value.is_cuda)
+        return _Announced(value.shape, value.dtype, value.is_cuda, divided)
     return value

@@ -7,6 +7,7 @@ step first swaps three integers, and the ranks exchange explanations only if tho
 from __future__ import annotations
 
 import builtins
+from collections.abc import Callable
 from types import TracebackType
 from typing import Any
 
@@ -51,6 +52,7 @@ class Agreement:
     ) -> None:
         if self.group.size == 1 or not isinstance(error, Exception | None):
             return
+        self.group.agreements += 1
         mine = (error is not None, hash_of(self.facts), hash_of(self.compared))
         failed, facts, compared = zip(*self.group.share(*mine), strict=True)
         self.alike = len(set(compared)) == 1
@@ -61,6 +63,20 @@ class Agreement:
         elif len(set(facts)) > 1:
             texts = {name: str(value) for name, value in self.facts.items()}
             raise ValueError(_difference(self.name, self.group.share_object(texts)))
+
+
+def same_backward(group: Group) -> Callable[[], None]:
+    """Call this in forward, and its result in backward before anything is exchanged there.
+
+    Ranks that differentiate different results would otherwise pair unrelated exchanges.
+    """
+    step = group.agreements
+
+    def check() -> None:
+        with Agreement(group, "backward") as agreement:
+            agreement.require({"which result of forward they differentiate": f"step {step}"})
+
+    return check
 
 
 def _relayed(name: str, rank: int, kind: str, message: str) -> Exception:

@@ -12,15 +12,28 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from itertools import pairwise
 
 import torch
 from torch import Tensor
 
 from ..kernels import memory
-from ..kernels.dense import linear_map
+from ..kernels.dense import Map, linear_map
 from ..kernels.matrix import sum_dtype
+from .agreement import same_backward
 from .group import Group
 from .layout import Layout
+
+
+def _exchange(x: Tensor, group: Group, run: Map, adjoint: Map) -> Tensor:
+    """`linear_map`, for an `adjoint` that communicates."""
+    check = same_backward(group)
+
+    def checked(grad: Tensor) -> Tensor:
+        check()
+        return adjoint(grad)
+
+    return linear_map(x, run, checked)
 
 
 def _summed(x: Tensor, group: Group) -> Tensor:
@@ -32,21 +45,23 @@ def sum_ranks(x: Tensor, group: Group) -> Tensor:
     """Partial sums to their whole sum."""
     if group.size == 1:
         return x
-    return linear_map(x, lambda x: _summed(x, group).to(x.dtype), lambda g: _mean_ranks(g, group))
+    return _exchange(
+        x, group, lambda x: _summed(x, group).to(x.dtype), lambda g: _mean_ranks(g, group)
+    )
 
 
 def _mean_ranks(x: Tensor, group: Group) -> Tensor:
     def run(x: Tensor) -> Tensor:
         return _summed(x, group).div_(group.size).to(x.dtype)
 
-    return linear_map(x, run, lambda grad: sum_ranks(grad, group))
+    return _exchange(x, group, run, lambda grad: sum_ranks(grad, group))
 
 
 def replicate(x: Tensor, group: Group) -> Tensor:
     """Lets a whole tensor enter work on divided ones. Only its backward communicates."""
     if group.size == 1 or not (x.requires_grad and torch.is_grad_enabled()):
         return x
-    return linear_map(x, Tensor.detach, lambda grad: sum_ranks(grad, group))
+    return _exchange(x, group, Tensor.detach, lambda grad: sum_ranks(grad, group))
 
 
 def replicate_all(tensors: Sequence[Tensor], group: Group) -> list[Tensor]:
@@ -72,39 +87,58 @@ def _claim(x: Tensor, group: Group) -> Tensor:
     return linear_map(x, lambda x: x / group.size, lambda grad: release(grad, group))
 
 
+def _gathered(x: Tensor, rows: Layout) -> Tensor:
+    out = memory.empty((rows.total, *x.shape[1:]), x)
+    out[rows.own] = x
+    for rank in range(rows.group.size):
+        rows.group.broadcast(out[rows.of(rank)], rank)
+    return out
+
+
+def _copies(x: Tensor, rows: Layout) -> Tensor:
+    """Every rank's version of this rank's rows."""
+    size = rows.group.size
+    copies = _send_rows(x, rows.group, [rows.count] * size, rows.counts)
+    return copies.view(size, rows.count, *x.shape[1:])
+
+
 def gather(x: Tensor, rows: Layout) -> Tensor:
     """`[n, ...]` to the whole `[N, ...]`."""
     if rows.group.size == 1:
         return x
-
-    def run(x: Tensor) -> Tensor:
-        out = memory.empty((rows.total, *x.shape[1:]), x)
-        out[rows.own] = x
-        for rank in range(rows.group.size):
-            rows.group.broadcast(out[rows.of(rank)], rank)
-        return out
-
-    return linear_map(x, run, lambda grad: scatter_mean(grad, rows))
+    return _exchange(
+        x, rows.group, lambda x: _gathered(x, rows), lambda grad: scatter_mean(grad, rows)
+    )
 
 
 def scatter_mean(x: Tensor, rows: Layout) -> Tensor:
     """The whole `[N, ...]` to this rank's rows of its mean over the ranks."""
-    size = rows.group.size
-    if size == 1:
+    if rows.group.size == 1:
         return x
+    return _exchange(
+        x, rows.group, lambda x: _copies(x, rows).mean(0), lambda grad: gather(grad, rows)
+    )
 
-    def run(x: Tensor) -> Tensor:
-        copies = _send_rows(x, rows.group, [rows.count] * size, rows.counts)
-        return copies.view(size, rows.count, *x.shape[1:]).mean(0)
 
-    return linear_map(x, run, lambda grad: gather(grad, rows))
+def share(x: Tensor, rows: Layout) -> Tensor:
+    """`[n, ...]` to `[N, ...]`, for work that stays divided: `replicate` after `gather`."""
+    return _exchange(
+        x, rows.group, lambda x: _gathered(x, rows), lambda grad: scatter_sum(grad, rows)
+    )
+
+
+def scatter_sum(x: Tensor, rows: Layout) -> Tensor:
+    """Partial sums `[N, ...]` to this rank's rows of their sum."""
+    return _exchange(
+        x, rows.group, lambda x: _copies(x, rows).sum(0), lambda grad: share(grad, rows)
+    )
 
 
 def shard(x: Tensor, rows: Layout) -> Tensor:
     """A whole `[N, ...]` that is equal on all ranks to `[n, ...]`. Only backward communicates."""
     if rows.group.size == 1:
         return x
-    return linear_map(x, lambda x: x[rows.own], lambda grad: gather(grad, rows))
+    return _exchange(x, rows.group, lambda x: x[rows.own].detach(), lambda grad: gather(grad, rows))
 
 
 def _send_rows(x: Tensor, group: Group, receive: Sequence[int], send: Sequence[int]) -> Tensor:
@@ -116,46 +150,63 @@ def _send_rows(x: Tensor, group: Group, receive: Sequence[int], send: Sequence[i
 
 def send_rows(x: Tensor, group: Group, receive: Sequence[int], send: Sequence[int]) -> Tensor:
     """Sends the next `send[r]` rows to rank `r`, and joins the rows that arrive."""
-    return linear_map(
+    return _exchange(
         x,
+        group,
         lambda x: _send_rows(x, group, receive, send),
         lambda grad: send_rows(grad, group, send, receive),
     )
 
 
+def move_rows(x: Tensor, old: Layout, new: Layout) -> Tensor:
+    """From one division of the rows to another."""
+
+    def overlaps(own: slice, layout: Layout) -> list[int]:
+        ranges = pairwise(layout.bounds)
+        return [max(0, min(own.stop, stop) - max(own.start, start)) for start, stop in ranges]
+
+    return send_rows(x, old.group, overlaps(new.own, old), overlaps(old.own, new))
+
+
 def to_columns(x: Tensor, rows: Layout, columns: Layout) -> Tensor:
-    """`[n, F]` to `[N, f]`."""
+    """`[n, ..., F]` to `[N, ..., f]`."""
     if rows.group.size == 1:
         return x
 
     def run(x: Tensor) -> Tensor:
-        packed, send = memory.empty((x.numel(),), x), columns.times(rows.count).counts
-        for piece, part in zip(packed.split(send), x.split(columns.counts, 1), strict=True):
+        middle = x.shape[1:-1]
+        packed, send = (
+            memory.empty((x.numel(),), x),
+            columns.times(rows.count * middle.numel()).counts,
+        )
+        for piece, part in zip(packed.split(send), x.split(columns.counts, -1), strict=True):
             piece.view(part.shape).copy_(part)
-        out = memory.empty((rows.total, columns.count), x)
-        rows.group.all_to_all(out, packed, rows.times(columns.count).counts, send).wait()
+        out = memory.empty((rows.total, *middle, columns.count), x)
+        rows.group.all_to_all(out, packed, rows.times(out.shape[1:].numel()).counts, send).wait()
         return out
 
-    return linear_map(x, run, lambda grad: to_rows(grad, rows, columns))
+    return _exchange(x, rows.group, run, lambda grad: to_rows(grad, rows, columns))
 
 
 def to_rows(x: Tensor, rows: Layout, columns: Layout) -> Tensor:
-    """`[N, f]` to `[n, F]`."""
+    """`[N, ..., f]` to `[n, ..., F]`."""
     if rows.group.size == 1:
         return x
 
     def run(x: Tensor) -> Tensor:
-        receive = columns.times(rows.count).counts
+        middle = x.shape[1:-1]
+        receive, send = (
+            columns.times(rows.count * middle.numel()).counts,
+            rows.times(x.shape[1:].numel()).counts,
+        )
         packed = memory.empty((sum(receive),), x)
-        rows.group.all_to_all(
-            packed, x.contiguous(), receive, rows.times(columns.count).counts
-        ).wait()
+        rows.group.all_to_all(packed, x.contiguous(), receive, send).wait()
         pieces = zip(packed.split(receive), columns.counts, strict=True)
-        return join_columns([piece.view(rows.count, width) for piece, width in pieces])
+        return join_columns([piece.view(rows.count, *middle, width) for piece, width in pieces])
 
-    return linear_map(x, run, lambda grad: to_columns(grad, rows, columns))
+    return _exchange(x, rows.group, run, lambda grad: to_columns(grad, rows, columns))
 
 
 def join_columns(pieces: list[Tensor]) -> Tensor:
-    out = memory.empty((pieces[0].size(0), sum(x.size(1) for x in pieces)), pieces[0])
-    return torch.cat(pieces, 1, out=out)
+    out = memory.empty((*pieces[0].shape[:-1], sum(x.size(-1) for x in pieces)), pieces[0])
+    return torch.cat(pieces, -1, out=out)

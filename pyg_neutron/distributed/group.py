@@ -20,6 +20,7 @@ class Group:
         self.handle = handle
         self.rank = 0 if handle is None else dist.get_rank(handle)
         self.size = 1 if handle is None else dist.get_world_size(handle)
+        self.agreements = 0  # So far. It names a point of the program that all ranks passed.
         self._takes_cpu = handle is None or "cpu" in dist.get_backend_config(handle)
 
     @staticmethod

@@ -19,7 +19,7 @@ from torch import Tensor
 from torch._C import DisableTorchFunctionSubclass
 
 from . import collectives
-from .agreement import Agreement
+from .agreement import Agreement, hash_of
 from .layout import Layout
 
 
@@ -40,7 +40,8 @@ class NodeTensor(Tensor):
 
     _rows: Layout
     _stored: Tensor
-    _history: int  # A hash of the Python numbers it was computed with, which ranks must share.
+    _origin: int  # A hash of the operations and Python numbers that it was computed with.
+    _edits: list[int]  # One such hash for the writes to its memory, shared with its aliases.
     _parent: NodeTensor | None  # What it is a view of.
     _node: Any  # The outer object's `grad_fn`, as last seen.
     _linked_at: int  # The version of the stored rows at that time.
@@ -49,13 +50,13 @@ class NodeTensor(Tensor):
         assert stored.size(0) == rows.count, "the stored rows do not fit the layout"
         shape = (rows.total, *stored.shape[1:])
         self = Tensor._make_wrapper_subclass(cls, shape, dtype=stored.dtype, device=stored.device)
-        self._rows, self._stored, self._history = rows, stored, history
+        self._rows, self._stored, self._origin, self._edits = rows, stored, history, [0]
         self._parent = self._node = None
         if stored.requires_grad and torch.is_grad_enabled():
             self._link()
         return self
 
-    def __init__(self, stored: Tensor, rows: Layout, history: int = 0) -> None:
+    def __init__(self, *args: Any) -> None:
         pass
 
     def local(self) -> Tensor:
@@ -78,12 +79,31 @@ class NodeTensor(Tensor):
         return {
             f"the shape of {role}": (self._rows.counts, *local.shape[1:], local.dtype),
             f"whether {role} needs a gradient": local.requires_grad and torch.is_grad_enabled(),
-            f"the Python numbers that {role} was computed with (to use numbers that depend on "
+            f"the operations or Python numbers that {role} comes from (for a step that depends on "
             "the rank, call .full() or .local() first)": f"fingerprint {self._history:x}",
         }
 
-    def _like(self, stored: Tensor) -> NodeTensor:
-        return NodeTensor(stored, self._rows, self._history)
+    @property
+    def _history(self) -> int:
+        """Equal on ranks that computed the same thing."""
+        return self._origin ^ self._edits[0]
+
+    def _like(
+        self, stored: Tensor, rows: Layout | None = None, history: int | None = None
+    ) -> NodeTensor:
+        """A `NodeTensor` made from this one, whose memory it may share."""
+        out = NodeTensor(stored, rows or self._rows, self._history if history is None else history)
+        if torch._C._is_alias_of(stored, self._stored):
+            out._edits, out._origin = self._edits, out._origin ^ self._edits[0]
+            out._parent = self if stored._is_view() else None
+        return out
+
+    def set_(self, *args: Any, **kwargs: Any) -> NodeTensor:
+        """Only as `set_(tensor)`, with the same shape. torch does not dispatch this method."""
+        if kwargs or len(args) != 1 or not isinstance(args[0], Tensor):
+            raise RuntimeError("'set_' on a NodeTensor takes one tensor of the same shape")
+        self.data = args[0]
+        return self
 
     def _own_gradient(self, grad: Tensor) -> Tensor:
         """The stored rows' share of a gradient for the whole tensor."""
@@ -116,7 +136,10 @@ class NodeTensor(Tensor):
 
     def _written(self, history: int) -> None:
         """To be called after the stored rows were changed in place."""
-        self._history = history
+        self._edits[0] = hash_of((self._edits, history))
+        self._relink_after_write()
+
+    def _relink_after_write(self) -> None:
         if not self._stored.is_inference():
             with DisableTorchFunctionSubclass():
                 torch.autograd.graph.increment_version(self)
@@ -125,7 +148,7 @@ class NodeTensor(Tensor):
             else:
                 self._linked_at = self._stored._version
         if self._parent is not None:
-            self._parent._written(history)
+            self._parent._relink_after_write()
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:
         own, group = self._rows.own, self._rows.group

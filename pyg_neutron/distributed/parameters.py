@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Iterable, Sequence
+from functools import cache
 from typing import Any
 
 import torch
@@ -17,6 +18,7 @@ from .agreement import Agreement
 from .collectives import sum_ranks
 from .group import Group
 
+_MEMBER = "_neutron_member"
 _owners = WeakIdKeyDictionary()  # From a parameter to a weak reference to its `Replicas`.
 
 
@@ -26,30 +28,38 @@ class Replicas:
     def __init__(self, group: Group) -> None:
         self.group = group
         self.tables: list[dict[str, Any]] = []
+        self.statistics: list[dict[str, Any]] = []
         self._scheduled: int | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Replicas, (self.group,)  # The copies of its modules enrol again.
 
     def manage(self, model: Module) -> None:
+        _watch_registrations()
         for module in model.modules():
-            if module._parameters:
-                module.__dict__["_neutron_member"] = _Member(self, module._parameters)
+            if _replicas_of(module) is not self:
+                statistics = module._buffers if "running_mean" in module._buffers else {}
+                vars(module)[_MEMBER] = _Member(self, module._parameters, statistics)
 
-    def enrol(self, table: dict[str, Any]) -> None:
-        self.tables.append(table)
-        for parameter in filter(_is_whole, table.values()):
-            if parameter not in _owners and parameter.is_floating_point():
-                # Frozen and lazy parameters refuse a hook, but will need one later.
-                with torch._C.DisableTorchFunctionSubclass():
-                    learns = parameter.requires_grad
-                    parameter.requires_grad_().register_post_accumulate_grad_hook(_on_gradient)
-                    parameter.requires_grad_(learns)
-            _owners[parameter] = weakref.ref(self)
+    def own(self, parameter: Any) -> None:
+        if not _is_whole(parameter):
+            return
+        if parameter not in _owners and parameter.is_floating_point():
+            # Frozen and lazy parameters refuse a hook, but will need one later.
+            with torch._C.DisableTorchFunctionSubclass():
+                learns = parameter.requires_grad
+                parameter.requires_grad_().register_post_accumulate_grad_hook(_on_gradient)
+                parameter.requires_grad_(learns)
+        _owners[parameter] = weakref.ref(self)
 
     def parameters(self) -> list[Tensor]:
         found = {id(p): p for table in self.tables for p in table.values() if _is_whole(p)}
         return [p for p in found.values() if not is_lazy(p)]
+
+    def _state(self) -> list[Tensor]:
+        """The parameters, and the running statistics of norms that saw each rank's own rows."""
+        buffers = [x for table in self.statistics for x in table.values() if type(x) is Tensor]
+        return [*self.parameters(), *buffers]
 
     def synchronize(self, tensors: Iterable[Tensor] | None = None) -> None:
         """Gives every rank the values of rank 0."""
@@ -67,17 +77,17 @@ class Replicas:
 
     @torch.no_grad()
     def _average(self) -> None:
-        parameters = self.parameters()
+        parameters, state = self.parameters(), self._state()
         with Agreement(self.group, "backward") as agreement:
             agreement.require({"the model's parameters": _shapes(parameters)})
-            agreement.compare(*parameters, *(p.grad for p in parameters))
+            agreement.compare(*state, *(p.grad for p in parameters))
         if agreement.alike:  # The usual case: every rank computed the same loss.
             return
         kinds = [0 if p.grad is None else 1 if p.grad.is_sparse else 2 for p in parameters]
-        reports = self.group.share(int(digest(*parameters), 16) >> 1, *kinds)
+        reports = self.group.share(int(digest(*state), 16) >> 1, *kinds)
         values, *kinds_by_rank = zip(*reports, strict=True)
         if len(set(values)) > 1:
-            self.synchronize()
+            self.synchronize(state)
         batches: dict[Any, list[Tensor]] = {}
         for parameter, kind in zip(parameters, map(max, kinds_by_rank), strict=True):
             if kind == 1:
@@ -106,12 +116,37 @@ class Replicas:
 class _Member:
     """Rides on a module, so that a copy of the module is looked after as well."""
 
-    def __init__(self, replicas: Replicas, table: dict[str, Any]) -> None:
-        self.replicas, self.table = replicas, table
-        replicas.enrol(table)
+    def __init__(
+        self, replicas: Replicas, table: dict[str, Any], statistics: dict[str, Any]
+    ) -> None:
+        self.replicas, self.table, self.statistics = replicas, table, statistics
+        replicas.tables.append(table)
+        replicas.statistics.append(statistics)
+        for parameter in table.values():
+            replicas.own(parameter)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _Member, (self.replicas, self.table)
+        return _Member, (self.replicas, self.table, self.statistics)
+
+
+def _replicas_of(module: Module) -> Replicas | None:
+    return vars(module)[_MEMBER].replicas if _MEMBER in vars(module) else None
+
+
+@cache
+def _watch_registrations() -> None:
+    """Parameters and modules that join a parallelized model later are looked after too."""
+
+    def on_parameter(module: Module, name: str, parameter: Any) -> None:
+        if replicas := _replicas_of(module):
+            replicas.own(parameter)
+
+    def on_module(module: Module, name: str, child: Any) -> None:
+        if (replicas := _replicas_of(module)) and child is not None:
+            replicas.manage(child)
+
+    torch.nn.modules.module.register_module_parameter_registration_hook(on_parameter)
+    torch.nn.modules.module.register_module_module_registration_hook(on_module)
 
 
 def _is_whole(parameter: Tensor | None) -> bool:

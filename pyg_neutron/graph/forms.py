@@ -31,6 +31,10 @@ class Edges(NamedTuple):
     weight: Tensor | None
     form: Form
 
+    @property
+    def dtype(self) -> torch.dtype | None:
+        return None if self.weight is None else self.weight.dtype
+
 
 class Prepared(Tensor):
     """An `edge_index` that brings its own `Topology`."""
@@ -126,10 +130,8 @@ def _read_matrix(adj_t: Any, size: Size) -> Edges:
     if form == "SparseTensor":
         first, second, values = adj_t.csr()
     elif layout == torch.sparse_coo:
-        if adj_t.requires_grad:
-            adj_t = adj_t.coalesce()
-        first, second = adj_t._indices()
-        values = adj_t.values() if adj_t.is_coalesced() else adj_t._values()
+        adj_t = adj_t.coalesce()
+        (first, second), values = adj_t.indices(), adj_t.values()
     elif layout == torch.sparse_csr:
         first, second, values = adj_t.crow_indices(), adj_t.col_indices(), adj_t.values()
     elif layout == torch.sparse_csc:

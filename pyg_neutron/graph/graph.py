@@ -104,13 +104,11 @@ class Graph(Prepared):
             with torch._C.DisableTorchFunctionSubclass():
                 return func(*args, **kwargs)
         if func in (Tensor.to, Tensor.cpu, Tensor.cuda) and isinstance(graph := args[0], Graph):
-            probe = func(
-                torch.empty(0, dtype=graph.dtype, device=graph.device), *args[1:], **kwargs
-            )
-            if probe.dtype == graph.dtype and probe.device != graph.device:
-                return Graph(graph.prepared(graph._topology.size).to(probe.device))
-            if probe.dtype == graph.dtype and not kwargs.get("copy"):
+            sample = torch.empty(0, dtype=graph.dtype, device=graph.device)
+            if (probe := func(sample, *args[1:], **kwargs)) is sample:
                 return graph
+            if probe.dtype == graph.dtype:
+                return Graph(graph.prepared(graph._topology.size).to(probe.device))
         return cls.__torch_dispatch__(func, types, args, kwargs)
 
     @classmethod

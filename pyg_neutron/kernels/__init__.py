@@ -5,6 +5,7 @@ Kernels trust their indices: callers check them first.
 
 from __future__ import annotations
 
+from importlib import import_module
 from types import ModuleType
 
 import torch
@@ -52,6 +53,31 @@ def compress(
 def expand(rowptr: Tensor, count: int) -> Tensor:
     """The row of each of the `count` entries, as int32."""
     return backend(rowptr).expand(rowptr, count)
+
+
+def maximum(rowptr: Tensor, col: Tensor, x: Tensor) -> Tensor:
+    """The largest of the `readable` rows that each row's entries name, or 0 if there are none."""
+    out = memory.empty((rowptr.numel() - 1, x.size(1)), x, sum_dtype(x.dtype))
+    backend(x).maximum(rowptr, col, x, out)
+    return out
+
+
+def sum_ties(
+    rowptr: Tensor, col: Tensor, own: Tensor, other: Tensor, weight: Tensor | None = None
+) -> Tensor:
+    """For each row `i`, the sum of `weight[j] * (own[i] == other[j])` over its entries `j`."""
+    out = memory.empty(own.shape, own, sum_dtype(own.dtype))
+    backend(own).sum_ties(rowptr, col, own, other, weight, out)
+    return out
+
+
+def has_attention(x: Tensor) -> bool:
+    return backend(x) is cpu or cuda.has_triton()
+
+
+def attention(x: Tensor) -> ModuleType:
+    """The attention kernels for `x`'s device. Triton is imported only when it is needed."""
+    return import_module(".attention", backend(x).__name__)
 
 
 def dropout(x: Tensor, p: float, key: Key, start: int) -> Tensor:

@@ -2,23 +2,19 @@
 
 from __future__ import annotations
 
-import warnings
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 from torch.nn import Module
-from torch.nn.parameter import is_lazy
 from torch_geometric.nn import Linear, MessagePassing, aggr
 
-from ..distributed import Layout, NodeTensor, collectives
-from ..distributed.agreement import close_on_all_ranks
-from ..distributed.rules.call import leaves, map_tensors
-from ..distributed.rules.gathering import whole_of
-from ..distributed.rules.local import equal_on_all_ranks
+from ..distributed.rules import is_transforming
+from ..distributed.rules.call import leaves
 from ..kernels import dense
 from ..propagation import ChunkedPropagator, Inputs
 from ..propagation.inputs import group_of
+from . import fallback
 
 SWAPS: dict[type, type] = {}  # From a PyG layer to ours.
 _STEPS = ("message", "aggregate", "message_and_aggregate", "update", "edge_update")
@@ -27,7 +23,12 @@ _HOOKS = [
     for step in ("propagate", "message", "aggregate", "message_and_aggregate", "edge_update")
     for when in ("pre_", "")
 ]
-_REDUCTIONS = {aggr.SumAggregation: "sum", aggr.MeanAggregation: "mean"}
+_REDUCTIONS = {
+    aggr.SumAggregation: "sum",
+    aggr.MeanAggregation: "mean",
+    aggr.MaxAggregation: "max",
+    aggr.MinAggregation: "min",
+}
 
 
 class TPLayer(MessagePassing):
@@ -39,7 +40,6 @@ class TPLayer(MessagePassing):
     propagator = ChunkedPropagator()
     _pyg: ClassVar[Any]
     _reductions: ClassVar[tuple[str, ...]] = ("sum",)
-    _warned = False
 
     def __init_subclass__(cls, replaces: type | None = None, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -50,7 +50,7 @@ class TPLayer(MessagePassing):
     def _reduce(self) -> str | None:
         return _REDUCTIONS.get(type(self.aggr_module))
 
-    def _obstacle(self, *features: Any) -> str | None:
+    def _obstacle(self, features: Any) -> str | None:
         """Why the kernels cannot stand in for PyG's message passing, if they cannot."""
         for step in _STEPS:
             if step in self.__dict__ or getattr(type(self), step) is not getattr(self._pyg, step):
@@ -60,43 +60,34 @@ class TPLayer(MessagePassing):
             return "its own 'propagate'"
         if self.explain:
             return "an explanation in progress"
-        if any(getattr(self, hooks) for hooks in _HOOKS):
+        if is_transforming() or torch.jit.is_tracing():
+            return "a trace or a torch.func transform"
+        aggregation = self.aggr_module
+        hooked = aggregation is not None and (
+            aggregation._forward_hooks or aggregation._forward_pre_hooks
+        )
+        if hooked or any(getattr(self, hooks) for hooks in _HOOKS):
             return "message passing hooks"
         if self._reduce not in self._reductions:
             return f"aggr={self.aggr!r}"
+        if isinstance(features, tuple | list) and self.flow != "source_to_target":
+            return "a pair of features with flow='target_to_source'"
         for x in leaves(features):
-            if isinstance(x, Tensor) and (x.dim() != 2 or self.node_dim not in (0, -2)):
+            if (
+                isinstance(x, Tensor)
+                and x.is_floating_point()
+                and (x.dim() != 2 or self.node_dim not in (0, -2))
+            ):
                 return f"features of shape {list(x.shape)} with node_dim={self.node_dim}"
         return None
 
-    def _inputs(self, x: Tensor, x_dst: Tensor | None = None) -> Inputs:
-        parameters = [] if group_of(x, x_dst).size == 1 else self._whole_parameters()
+    def _inputs(self, x: Tensor, x_dst: Tensor | None) -> Inputs:
+        parameters = [] if group_of(x, x_dst).size == 1 else fallback.whole_parameters(self)
         return Inputs(type(self).__name__, x, x_dst, parameters)
 
-    def _whole_parameters(self) -> list[Tensor]:
-        return [p for p in self.parameters() if not is_lazy(p) and not isinstance(p, NodeTensor)]
-
     def _with_pyg(self, reason: str, *args: Any) -> Any:
-        """PyG's `forward` on whole tensors. The rows of its result are divided again."""
-        divided = [x for x in leaves(args) if isinstance(x, NodeTensor)]
-        if not divided:
-            return self._pyg.forward(self, *args)
-        name, group = type(self).__name__, divided[0]._rows.group
-        if group.size > 1 and not self._warned:
-            self._warned = True
-            warnings.warn(
-                f"{name} cannot divide its work among the ranks because of {reason}. Every rank "
-                "runs PyG's code on the whole graph",
-                stacklevel=2,
-            )
-        equal_on_all_ranks(name, self._whole_parameters(), group)
-        result = self._pyg.forward(self, *map_tensors(lambda x: whole_of(x, name), args))
-        out, *extra = result if isinstance(result, tuple) else (result,)
-        if equal_on_all_ranks(name, [out], group) or close_on_all_ranks(out, group):
-            fitting = [x._rows for x in divided if x.size(0) == out.size(0)]
-            rows = fitting[-1] if fitting else Layout.even(group, out.size(0))
-            out = NodeTensor(collectives.shard(out, rows).clone(), rows)
-        return (out, *extra) if extra else out
+        result = self._pyg.forward(self, *fallback.gather_for(self, reason, args))
+        return fallback.divide_again(self, args, result)
 
 
 def _defines_propagate(holder: Any) -> bool:
@@ -107,16 +98,38 @@ def _defines_propagate(holder: Any) -> bool:
     return found is not None and not generated and function is not MessagePassing.propagate
 
 
+def swap_layers(model: Module) -> None:
+    """Only PyG's own classes are swapped: a subclass may have changed anything."""
+    for module in model.modules():
+        if type(module) in SWAPS:
+            module.__class__ = SWAPS[type(module)]
+        elif isinstance(module, MessagePassing) and not isinstance(module, TPLayer):
+            fallback.watch(module)
+
+
+def as_pair(x: Any) -> tuple[Any, Any]:
+    """The features of the sources and of the targets."""
+    return (x[0], x[1]) if isinstance(x, tuple | list) else (x, x)
+
+
+def has_hooks(module: Module) -> bool:
+    """Lazy modules have one until their first call."""
+    own = (
+        module._forward_pre_hooks,
+        module._forward_hooks,
+        module._backward_pre_hooks,
+        module._backward_hooks,
+    )
+    return (
+        any(own)
+        or "forward" in vars(module)
+        or bool(torch.nn.modules.module._has_any_global_hook())
+    )
+
+
 def is_simple_linear(lin: Module) -> bool:
     """Whether calling `lin` is `F.linear` and nothing else."""
-    hooks = (
-        lin._forward_pre_hooks,
-        lin._forward_hooks,
-        lin._backward_pre_hooks,
-        lin._backward_hooks,
-    )
-    everywhere = torch.nn.modules.module._has_any_global_hook()
-    return type(lin) in (Linear, torch.nn.Linear) and not any(hooks) and not everywhere
+    return type(lin) in (Linear, torch.nn.Linear) and not has_hooks(lin)
 
 
 def transform(lin: Any, x: Tensor) -> Tensor:
@@ -124,12 +137,13 @@ def transform(lin: Any, x: Tensor) -> Tensor:
     return dense.linear(x, lin.weight, lin.bias) if is_simple_linear(lin) else lin(x)
 
 
-def can_reorder(lin: Module, x: Tensor) -> bool:
+def can_reorder(lin: Module, x: Tensor, weights: torch.dtype | None) -> bool:
     """Whether `lin` may change places with a propagation, which is cheaper on the narrower side."""
     return (
         is_simple_linear(lin)
         and x.layout == torch.strided
         and x.dtype in (torch.float32, torch.float64)  # Half types could overflow in between.
+        and torch.promote_types(x.dtype, weights or x.dtype) == x.dtype
         and not torch.is_autocast_enabled(x.device.type)
     )
 

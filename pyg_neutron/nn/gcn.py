@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch_geometric.nn import GCNConv
 from torch_geometric.typing import Adj
@@ -19,7 +18,7 @@ def normalized(
     layer: Any, x: Tensor, edge_index: Adj, edge_weight: Tensor | None, improved: bool = False
 ) -> Operator:
     """The operator of a layer with GCN's options: `normalize`, `add_self_loops` and `cached`."""
-    inputs = layer._inputs(x)
+    inputs = layer._inputs(x, x)
     if not layer.normalize:
         return sum_operator(inputs.edges(edge_index, edge_weight, layer.flow), x.dtype)
     cache = layer._cached_adj_t if layer._cached_edge_index is None else layer._cached_edge_index
@@ -50,14 +49,20 @@ class TPGCNConv(TPLayer, GCNConv, replaces=GCNConv):
         reason = "a pair of features" if isinstance(x, tuple | list) else self._obstacle(x)
         if reason:
             return self._with_pyg(reason, x, edge_index, edge_weight)
+        return self._convolve(x, edge_index, edge_weight)
+
+    def _convolve(
+        self,
+        x: Tensor,
+        edge_index: Adj,
+        edge_weight: Tensor | None,
+        hops: int = 1,
+        teleport: float = 0.0,
+    ) -> Tensor:
         operator = normalized(self, x, edge_index, edge_weight, self.improved)
-        if (
-            x.size(1) < self.out_channels
-            and can_reorder(self.lin, x)
-            and self.lin.bias is None
-            and torch.promote_types(x.dtype, operator.dtype or x.dtype) == x.dtype
-        ):
-            out = transform(self.lin, self.propagator._multiply(operator, x))
+        widens = x.size(1) < self.out_channels and self.lin.bias is None
+        if widens and can_reorder(self.lin, x, operator.dtype):
+            out = transform(self.lin, self.propagator._multiply([operator] * hops, x, teleport))
         else:
-            out = self.propagator._multiply(operator, transform(self.lin, x))
+            out = self.propagator._multiply([operator] * hops, transform(self.lin, x), teleport)
         return add_bias(out, self.bias)

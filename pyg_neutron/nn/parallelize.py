@@ -13,7 +13,7 @@ from torch.nn.parameter import is_lazy
 from ..distributed import Group, NodeTensor
 from ..distributed.group import rank_device
 from ..distributed.parameters import Replicas
-from .base import SWAPS
+from .base import swap_layers
 
 M = TypeVar("M", bound=Module)
 
@@ -45,8 +45,6 @@ def parallelize(model: M, plan: None = None, *, group: ProcessGroup | None = Non
         for x in chain(model.parameters(), model.buffers())
         if not is_lazy(x) and not isinstance(x, NodeTensor) and x.layout == torch.strided
     )
-    for module in model.modules():
-        if type(module) in SWAPS:
-            module.__class__ = SWAPS[type(module)]
+    swap_layers(model)
     replicas.manage(model)
     return model

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from .. import kernels
+from ..distributed.agreement import same_backward
 from ..distributed.collectives import to_columns
 from ..graph import Operator
 from ..kernels.matrix import Matrix
@@ -43,6 +44,7 @@ class _Hop(torch.autograd.Function):
         options: tuple[bool, bool, torch.dtype, bool],
     ) -> tuple[Tensor, Tensor | None]:
         ctx.pipeline, ctx.sides, ctx.dtype = pipeline, options[:2], x.dtype
+        ctx.check = same_backward(pipeline.group)
         ctx.set_materialize_grads(False)
         out, columns = pipeline.run(_in_precision(x, options[2]), start, *options)
         columns = None if columns is None else columns.detach()
@@ -55,6 +57,8 @@ class _Hop(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor | None, of_columns: Tensor | None) -> tuple[Any, ...]:
         needs_x, needs_start, needs_values, needs_diagonal = ctx.needs_input_grad[:4]
         adjoint, (from_rows, to_rows) = ctx.pipeline.adjoint(), ctx.sides
+        if from_rows or to_rows:
+            ctx.check()
         if grad is None:
             device = adjoint.operator.topology.device
             grad = torch.zeros(ctx.result[0], dtype=ctx.result[1], device=device)

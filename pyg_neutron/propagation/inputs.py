@@ -7,13 +7,16 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch_geometric import EdgeIndex
 
 from .. import kernels
-from ..distributed import Group, NodeTensor, collectives
+from ..distributed import Group, Layout, NodeTensor, collectives
 from ..distributed.agreement import Agreement, close_on_all_ranks
 from ..distributed.parameters import reconcile
 from ..distributed.rules.gathering import whole_of
+from ..distributed.rules.local import equal_on_all_ranks
 from ..graph import Edges, read_edges
+from ..graph.forms import is_matrix
 
 ALONE = Group(None)
 
@@ -23,15 +26,22 @@ def group_of(*tensors: Any) -> Group:
     return next((x._rows.group for x in tensors if isinstance(x, NodeTensor)), ALONE)
 
 
+def rows_of(x: Tensor) -> tuple[Layout, Tensor]:
+    """The layout of `x` and the rows stored here. A plain tensor is one rank on its own."""
+    return (x._rows, x._local) if isinstance(x, NodeTensor) else (Layout(ALONE, (len(x),)), x)
+
+
+def layout_like(group: Group, count: int, *tensors: Any) -> Layout:
+    """That of the first `NodeTensor` with `count` rows, or else an even one."""
+    fitting = (x._rows for x in tensors if isinstance(x, NodeTensor) and len(x) == count)
+    return next(fitting, None) or Layout.even(group, count)
+
+
 class Inputs:
-    """What a layer named `name` was called with. `x` has the nodes on its first axis."""
+    """What a layer named `name` was called with: the sources' `x`, and perhaps the targets'."""
 
     def __init__(
-        self,
-        name: str,
-        x: Tensor,
-        x_dst: Tensor | None = None,
-        parameters: Sequence[Tensor] = (),
+        self, name: str, x: Tensor, x_dst: Tensor | None = None, parameters: Sequence[Tensor] = ()
     ) -> None:
         self.name, self.x, self.x_dst, self.parameters = name, x, x_dst, parameters
         self.group = group_of(x, x_dst)
@@ -42,12 +52,16 @@ class Inputs:
         edge_weight: Tensor | None = None,
         flow: str = "source_to_target",
         size: tuple[int | None, int | None] | None = None,
+        ids: bool = False,
     ) -> Edges:
-        """The prepared graph, with weights whose gradient is summed over the ranks."""
+        """The prepared graph, with weights whose gradient is summed over the ranks.
+
+        With `ids`, `x` may hold node ids in place of features.
+        """
         group, x = self.group, self.x
         graph, weight = (whole_of(value, self.name) for value in (graph, edge_weight))  # type: ignore[arg-type]
         with Agreement(group, self.name) as agreement:
-            if x.dtype not in kernels.FLOATS:
+            if x.dtype not in kernels.FLOATS and not ids:
                 raise ValueError(f"{self.name} needs floating-point features (got {x.dtype})")
             edges = read_edges(graph, weight, self._size(graph, flow, size), flow)
             if edges.topology.device != x.device:
@@ -63,11 +77,39 @@ class Inputs:
         equal = agreement.alike or reconcile(self.name, shared, group)
         if weight is None:
             return edges
-        if not equal and not close_on_all_ranks(weight, group):
-            raise ValueError(
-                f"{self.name}: the ranks differ in 'edge_weight'. Seed the ranks alike"
-            )
+        if not equal:
+            self._require_close("'edge_weight'", weight)
         return edges._replace(weight=collectives.replicate(weight, group))
+
+    def edge_values(self, name: str, values: Any, shapes: list[tuple[int, ...]]) -> Tensor | None:
+        """Another argument with a row for each edge, whole, and equal on all ranks."""
+        values = whole_of(values, self.name)
+        with Agreement(self.group, self.name) as agreement:
+            if values is not None and tuple(values.shape) not in shapes:
+                raise ValueError(
+                    f"'{name}' must have shape {list(shapes[0])} (got {list(values.shape)})"
+                )
+            agreement.require(
+                {f"the type of '{name}'": values is None or (values.dtype, values.dim())}
+            )
+        if values is not None and not equal_on_all_ranks(self.name, [values], self.group):
+            self._require_close(f"'{name}'", values)
+        return values
+
+    def divided(self, *tensors: Tensor) -> list[Tensor]:
+        """Where one side of a bipartite graph is a `NodeTensor`, divides the other side too."""
+        found = {id(x): x for x in tensors}
+        for key, x in found.items():
+            if self.group is not ALONE and not isinstance(x, NodeTensor):
+                if not equal_on_all_ranks(self.name, [x], self.group):
+                    self._require_close("the features", x)
+                rows = layout_like(self.group, len(x), self.x, self.x_dst)
+                found[key] = NodeTensor(collectives.shard(x, rows), rows)
+        return [found[id(x)] for x in tensors]
+
+    def _require_close(self, what: str, x: Tensor) -> None:
+        if not close_on_all_ranks(x, self.group):
+            raise ValueError(f"{self.name}: the ranks differ in {what}. Seed the ranks alike")
 
     def _size(
         self, graph: Any, flow: str, size: tuple[int | None, int | None] | None
@@ -79,4 +121,8 @@ class Inputs:
                 raise ValueError(f"'size' states {stated} nodes, but the features have {x.size(0)}")
         if self.x_dst is not None:
             receivers = self.x_dst.size(0)
+        elif receivers is None and is_matrix(graph):
+            receivers = graph.size(0)
+        elif receivers is None and isinstance(graph, EdgeIndex):
+            receivers = graph.sparse_size(1 if flow == "source_to_target" else 0)
         return self.x.size(0), self.x.size(0) if receivers is None else receivers

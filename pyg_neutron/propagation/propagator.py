@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,16 +12,19 @@ from torch import Tensor
 
 from ..distributed import Layout, NodeTensor
 from ..distributed.agreement import Agreement
-from ..graph import Operator
+from ..distributed.collectives import to_columns, to_rows
+from ..graph import Edges, Operator
 from ..graph.normalization import mean_operator, sum_operator
+from ..kernels.matrix import sum_dtype
 from .hop import hop
-from .inputs import ALONE, Inputs
+from .inputs import Inputs, layout_like, rows_of
+from .maximum import Maximum
 from .pipeline import Pipeline
 
 # Below this many bytes of features for each rank, an exchange is too short to be worth hiding.
 SMALL = 1 << 20
 CHUNKS = 2
-OPERATORS = {"sum": sum_operator, "add": sum_operator, "mean": mean_operator}
+REDUCTIONS = ("sum", "add", "mean", "max", "min")
 
 
 @dataclass(frozen=True)
@@ -49,23 +53,65 @@ class ChunkedPropagator:
         self, x: Tensor, edge_index: Any, edge_weight: Tensor | None = None, *, reduce: str = "sum"
     ) -> Tensor:
         """`propagate`, with these settings."""
-        if reduce not in OPERATORS:
-            raise ValueError(f"'reduce' must be one of {', '.join(OPERATORS)} (got {reduce!r})")
+        if reduce not in REDUCTIONS:
+            raise ValueError(f"'reduce' must be one of {', '.join(REDUCTIONS)} (got {reduce!r})")
         edges = Inputs("propagate", x).edges(edge_index, edge_weight)
-        return self._multiply(OPERATORS[reduce](edges, x.dtype), x)
+        weighted = edges.weight is not None and reduce in ("max", "min")
+        if weighted and (edges.form == "edge_index" or not bool(torch.all(edges.weight == 1))):
+            raise ValueError(f"reduce={reduce!r} takes no edge weights")
+        return self._reduce(edges, x, reduce)
+
+    def _reduce(self, edges: Edges, x: Tensor, reduce: Any, like: Tensor | None = None) -> Tensor:
+        """The result's rows are divided as those of `like`, if it is a `NodeTensor`."""
+        if reduce not in ("max", "min"):
+            build = mean_operator if reduce == "mean" else sum_operator
+            return self._multiply([build(edges, x.dtype)], x, like=like)
+        sides = _Sides(Operator(edges.topology, edges.end), x, like, reduce)
+        z = to_columns(sides.local, sides.sources, sides.columns)
+        z = Maximum.apply(z, edges) if reduce == "max" else -Maximum.apply(-z, edges)
+        return sides.result(to_rows(z.to(x.dtype, copy=True), sides.targets, sides.columns))
 
     def _multiply(
-        self, operator: Operator, x: Tensor, hops: int = 1, teleport: float = 0.0
+        self, hops: Sequence[Operator], x: Tensor, teleport: float = 0.0, like: Tensor | None = None
     ) -> Tensor:
-        """`z = (1 - teleport) * operator @ z + teleport * x`, `hops` times from `z = x`.
+        """`z = (1 - teleport) * operator @ z + teleport * x` for each operator, from `z = x`.
 
-        Whatever `hops` is, the layout changes twice.
+        However many there are, the layout changes twice.
         """
-        if hops == 0:
+        if not hops:
             return x
-        dtype = torch.promote_types(x.dtype, operator.dtype or x.dtype)
-        sources, local = rows_of(x)
-        group, width = sources.group, math.prod(x.shape[1:])
+        dtype = torch.promote_types(x.dtype, hops[0].dtype or x.dtype)
+        sides = _Sides(hops[0], x, like, (self, len(hops), teleport))
+        small = x.numel() * x.itemsize < SMALL * sides.sources.group.size
+        settings = (self.num_chunks or (1 if small else CHUNKS), self.overlap)
+        pipelines = {}
+        for key, operator in {id(operator): operator for operator in hops}.items():
+            if teleport:
+                factor = sides.local.new_full(
+                    operator.shape[:1], 1 - teleport, dtype=sum_dtype(dtype)
+                )
+                operator = operator.scaled(factor)
+            pipelines[key] = Pipeline(
+                operator, sides.sources, sides.targets, sides.columns, *settings
+            )
+
+        z, restart, last = sides.local, None, len(hops) - 1
+        for step, operator in enumerate(hops):
+            restarts = bool(teleport) and step == 0 < last
+            z, columns = hop(
+                pipelines[id(operator)], z, restart, step == 0, step == last, dtype, restarts
+            )
+            if restarts:
+                z = z.add_(restart := teleport * columns)
+        return sides.result(z.add_(sides.local, alpha=teleport) if teleport and last == 0 else z)
+
+
+class _Sides:
+    """The layouts on both sides of a P task, on which the ranks have agreed."""
+
+    def __init__(self, operator: Operator, x: Tensor, like: Tensor | None, settings: Any) -> None:
+        self.sources, local = rows_of(x)
+        group, width = self.sources.group, math.prod(x.shape[1:])
         with Agreement(group, "propagate") as agreement:
             if x.size(0) != operator.shape[1] or x.device != operator.topology.device:
                 raise ValueError(
@@ -73,35 +119,15 @@ class ChunkedPropagator:
                     f"'x' has {x.size(0)} on {x.device}"
                 )
             if isinstance(x, NodeTensor):
-                agreement.require({**x._facts("'x'"), "the settings": (self, hops, teleport)})
-        square = operator.shape[0] == operator.shape[1]
-        targets = sources if square else Layout.even(group, operator.shape[0])
-        small = x.numel() * x.itemsize < SMALL * group.size
-        chunks = self.num_chunks or (1 if small else CHUNKS)
-        if teleport:
-            factor = local.new_full((targets.total,), 1 - teleport, dtype=torch.float64)
-            operator = operator.scaled(factor)
-        columns = Layout.even(group, width)
-        pipeline = Pipeline(operator, sources, targets, columns, chunks, self.overlap)
+                agreement.require({**x._facts("'x'"), "the settings": settings})
+        self.x, self.local = x, local.reshape(self.sources.count, width)
+        self.targets = layout_like(group, operator.shape[0], like, x)
+        self.columns = Layout.even(group, width)
 
-        z = local = local.reshape(sources.count, width)
-        if teleport and hops > 1:
-            z, first = hop(pipeline, z, None, True, False, dtype, keep=True)
-            restart = teleport * first
-            z = z + restart
-            for step in range(1, hops):
-                z = hop(pipeline, z, restart, False, step == hops - 1, dtype)[0]
-        else:
-            for step in range(hops):
-                z = hop(pipeline, z, None, step == 0, step == hops - 1, dtype)[0]
-            z = z.add_(local, alpha=teleport) if teleport else z
-        z = z if x.dim() == 2 else z.view(targets.count, *x.shape[1:])
-        return NodeTensor(z, targets, x._history) if isinstance(x, NodeTensor) else z
-
-
-def rows_of(x: Tensor) -> tuple[Layout, Tensor]:
-    """The layout of `x` and the rows stored here. A plain tensor is one rank on its own."""
-    return (x._rows, x._local) if isinstance(x, NodeTensor) else (Layout(ALONE, (len(x),)), x)
+    def result(self, z: Tensor) -> Tensor:
+        x = self.x
+        z = z if x.dim() == 2 else z.view(self.targets.count, *x.shape[1:])
+        return NodeTensor(z, self.targets, x._history) if isinstance(x, NodeTensor) else z
 
 
 def propagate(
@@ -115,6 +141,7 @@ def propagate(
         x: Features of shape `[N, ...]`. A `NodeTensor` is propagated across its ranks.
         edge_index: The graph, in any form that PyG takes. A sparse matrix brings its own weights.
         edge_weight: A number for each edge.
-        reduce: `"sum"` or `"mean"`. A node without edges gets zeros.
+        reduce: `"sum"`, `"mean"` or, without weights, `"max"` or `"min"`. A node without edges
+            gets zeros.
     """
     return ChunkedPropagator()(x, edge_index, edge_weight, reduce=reduce)

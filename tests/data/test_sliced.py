@@ -42,6 +42,9 @@ def test_features_that_need_a_gradient():
     sliced = pn.FeatureSlicedData.from_data(data)
     sliced.x.square().sum().backward()
     assert_same((sliced.x.grad, data.x.grad), (2 * data.x, 2 * data.x))
+    torch.optim.SGD([data.x], 0.1).step()
+    assert_same(sliced.x, data.x)
+    sliced.x.sum().backward()
 
 
 @pytest.mark.ranks(1, 2)

@@ -171,11 +171,79 @@ def test_each_rank_may_have_a_loss_of_its_own():
 @pytest.mark.ranks(2)
 def test_numbers_that_depend_on_the_rank_are_refused():
     x = divide(torch.randn(6, 2))
-    for divergent in (x * (rank() + 1), x[:, rank()], x.clone().add_(rank()).relu()):
+    edited, column = x.clone(), (base := x.clone())[:, 0]
+    edited.data.add_(rank())
+    base.add_(rank())
+    for divergent in (x * (rank() + 1), x[:, rank()], x.unbind(1)[rank()], edited, column):
         with pytest.raises(ValueError, match="Python numbers"):
             divergent.sum()
     with pytest.raises(ValueError, match="differ in the operation"):
         x.sum() if rank() else x.mean()
+    with pytest.raises(ValueError, match="differ in the arguments"):
+        x.sum() if rank() else x.sum(0)
+    with pytest.raises(ValueError, match="differ in the options"):
+        F.cross_entropy(x, torch.ones(6, dtype=torch.long), ignore_index=rank())
+    data = pn.FeatureSlicedData.from_data(Data(x=torch.ones(6, 2), y=torch.zeros(6, 2)))
+    with pytest.raises(ValueError, match="the target comes from"):
+        F.mse_loss(x, data.x if rank() else data.y)
+    losses = [x.requires_grad_().sin().sum(), x.cos().sum()]
+    with pytest.raises(ValueError, match="which result of forward they differentiate"):
+        losses[rank()].backward()
+
+
+@pytest.mark.ranks(1, 3)
+def test_writes_that_torch_does_not_count():
+    plain = torch.randn(7, 3)
+
+    def scaled_step(x):
+        optimizer, scaler = (
+            torch.optim.SGD([x := torch.nn.Parameter(x)], 0.1),
+            torch.amp.GradScaler("cpu"),
+        )
+        scaler.scale(x.square().sum()).backward()
+        scaler.step(optimizer)
+
+    def under_a_view(x):
+        row = x[0]
+        x.data.mul_(2)
+        x[6] = row
+
+    def in_inference_mode(x):
+        with torch.inference_mode():
+            row = (y := x * 1)[0]
+            y.sub_(row.clone())
+            x[6] = row
+
+    for edit in [
+        lambda x: torch.nn.Parameter(x)[6].data.fill_(0),
+        lambda x: x.t().data.__setitem__(0, 7.0),
+        lambda x: x.apply_(abs),
+        lambda x: F.batch_norm(plain.t(), x[:, 0], x[:, 1], training=True),
+        lambda x: x.set_(x * 2),
+        scaled_step,
+        under_a_view,
+        in_inference_mode,
+    ]:
+        edit(x := divide(plain))
+        edit(expected := plain.clone())
+        assert not torch.equal(expected, plain)
+        assert_same(x, expected, 1e-6)
+
+
+@pytest.mark.ranks(2)
+def test_unusual_arguments():
+    x = torch.randn(7, 3, **DOUBLE)
+    both(lambda x: torch.diff(x, append=x * 2) + torch.var_mean(x, True)[0], x)
+    both(lambda x: x.sum(np.int64(0)) * x.sum(torch.tensor(1))[:3], x)
+    both(lambda x: F.mse_loss(torch.ones(7, 3, dtype=torch.long), x), x)
+    assert torch.zeros_like(divide(x), layout=torch.sparse_coo).shape == (7, 3)
+
+
+@pytest.mark.ranks(2)
+def test_what_cannot_be_followed_is_refused():
+    x = divide(torch.ones(4, 2))
+    with pytest.raises(NotImplementedError, match="forward-mode"):
+        torch.func.jvp(lambda w: (x @ w).sum(), (torch.ones(2),), (torch.ones(2),))
 
 
 class Center(torch.autograd.Function):

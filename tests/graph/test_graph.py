@@ -32,6 +32,7 @@ def test_a_graph_can_be_edited_or_used_with_more_nodes():
     data = random_data()
     graph = pn.Graph(data.edge_index)
     assert_same(pn.propagate(data.x, graph), pn.propagate(data.x, data.edge_index))
+    graph.to(torch.long, False, True).zero_()
     graph[0][3] = data.edge_index[0][3] = 22
     assert_same(pn.propagate(data.x, graph), pn.propagate(data.x, data.edge_index))
 

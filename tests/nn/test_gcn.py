@@ -20,6 +20,7 @@ from support import (
     in_form,
     needs_cuda,
     random_data,
+    randomized,
     rank,
     size,
     traffic,
@@ -28,10 +29,7 @@ from support import (
 
 
 def gcn(*args, **kwargs):
-    conv = GCNConv(*args, **kwargs).double()
-    if conv.bias is not None:
-        torch.nn.init.normal_(conv.bias)
-    return conv
+    return randomized(GCNConv(*args, **kwargs))
 
 
 OPTIONS = [
@@ -293,6 +291,8 @@ def test_overrides_hooks_and_batches_are_honoured():
 
     conv = gcn(5, 8)
     conv.lin.register_forward_hook(lambda module, inputs, out: out.tanh())
+    compare_with_pyg(conv, data.x, data.edge_index)
+    conv.aggr_module.register_forward_hook(lambda module, inputs, out: out * 3)
     compare_with_pyg(conv, data.x, data.edge_index)
     conv.register_aggregate_forward_hook(lambda module, inputs, out: out * 2)
     compare_with_pyg(conv, data.x, data.edge_index)

@@ -10,11 +10,17 @@ which generator a later dropout draws from.
 from typing import Any
 
 import torch
+from torch.autograd import forward_ad
 
 from ..node_tensor import NodeTensor
-from . import identity, indexing, losses, random, reductions, rowwise, shapes  # noqa: F401
+from . import identity, indexing, losses, optimizers, random, reductions, rowwise, shapes  # noqa: F401
 from .call import RULES, Call
 from .gathering import gathered
+
+
+def is_transforming() -> bool:
+    """Whether derivatives are taken in a way that neither collectives nor kernels follow."""
+    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
 
 
 def _dispatch(func: Any, args: Any, kwargs: Any) -> Any:
@@ -22,6 +28,11 @@ def _dispatch(func: Any, args: Any, kwargs: Any) -> Any:
     if rule is identity.metadata or (rule is None and identity.is_plain_property(func)):
         with torch._C.DisableTorchFunctionSubclass():
             return func(*args, **kwargs)
+    if is_transforming():
+        raise NotImplementedError(
+            "A NodeTensor supports neither torch.func nor forward-mode derivatives. Use "
+            "torch.autograd, or plain tensors from .full()"
+        )
     call = Call(func, args, kwargs)
     result = NotImplemented if rule is None or kwargs.get("out") is not None else rule(call)
     return gathered(call) if result is NotImplemented else result

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from numbers import Number
+from types import EllipsisType, NoneType
 from typing import Any
 
 import torch
@@ -15,6 +17,8 @@ from ..node_tensor import NodeTensor
 Rule = Callable[["Call"], Any]
 RULES: dict[Any, Rule] = {}
 _NAMESPACES = (torch, Tensor, F, torch.special, torch.linalg)
+# Arguments that print alike on all ranks if they are equal. A device may differ.
+_VALUES = (Number, slice, torch.dtype, NoneType, EllipsisType)
 _AUGMENTED = {
     f"__i{name}__"
     for name in (
@@ -99,8 +103,8 @@ class Call:
         parts = [
             x._history if isinstance(x, NodeTensor) else x
             for x in leaves((self.args, self.kwargs))
-            if isinstance(x, NodeTensor) or not isinstance(x, Tensor | torch.device)
-            if not callable(x)
+            if isinstance(x, (NodeTensor, *_VALUES))
+            or (isinstance(x, str) and not x.startswith("cuda"))
         ]
         return hash_of((self.name, parts))
 

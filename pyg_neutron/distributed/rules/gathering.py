@@ -58,16 +58,20 @@ class _Copy:
         self._note_versions()
 
     def _note_versions(self) -> None:
-        self.versions = (_version(self.whole), _version(self.source._stored))
+        self.versions = (_version(self.whole), self._source_version())
+
+    def _source_version(self) -> tuple[int, int]:
+        return _version(self.source._stored), self.source._edits[0]
 
     def refresh(self) -> None:
-        if self.rows.group.size > 1 and _version(self.source._stored) != self.versions[1]:
+        if self.rows.group.size > 1 and self._source_version() != self.versions[1]:
             with torch.set_grad_enabled(self.tracked):
                 self.whole.copy_(self.source._gather(self.name))
             self._note_versions()
 
-    def write_back(self) -> None:
-        if _version(self.whole) == self.versions[0]:
+    def write_back(self, force: bool) -> None:
+        counted = _version(self.whole) != self.versions[0]
+        if not counted and not force:
             return
         if self.whole.shape != self.shape:
             raise RuntimeError(
@@ -82,16 +86,14 @@ class _Copy:
                     f"'{self.name}' would write different values to a NodeTensor on different "
                     "ranks. Seed the ranks alike, or work on a copy from .full()"
                 )
-            self.source._local.copy_(collectives.shard(self.whole, self.rows))
-        self.source._written(self.source._history)
+            with torch.set_grad_enabled(counted and torch.is_grad_enabled()):
+                self.source._local.copy_(collectives.shard(self.whole, self.rows))
+        self.source._written(0)
         self._note_versions()
 
     def holds(self, x: Tensor) -> bool:
-        return (
-            x.layout == torch.strided
-            and not isinstance(x, NodeTensor)
-            and torch._C._is_alias_of(x, self.whole)
-        )
+        with DisableTorchFunctionSubclass():
+            return x.layout == torch.strided and torch._C._is_alias_of(x, self.whole)
 
 
 class GatheredView(Tensor):
@@ -151,8 +153,19 @@ def gathered(call: Call, below_autograd: bool = False) -> Any:
         copies[id(copy)] = copy
     with DisableTorchFunctionSubclass():
         result = call.mapped(lambda x: wholes.get(id(x), x)).run()
+    # torch does not count the writes of these, nor those through `.data`.
+    writes_all = call.name.startswith(("_fused", "_amp")) or call.name in (
+        "batch_norm",
+        "instance_norm",
+    )
+    written = (
+        wholes.get(id(call.input), call.input)
+        if call.in_place or call.name == "__setitem__"
+        else None
+    )
     for copy in copies.values():
-        copy.write_back()
+        hidden = writes_all and (call.name[0] == "_" or copy.source is not call.input)
+        copy.write_back(force=hidden or (isinstance(written, Tensor) and copy.holds(written)))
 
     def convert(x: Tensor) -> Tensor:
         if id(x) in originals:

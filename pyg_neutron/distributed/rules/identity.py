@@ -101,8 +101,7 @@ def _set_tensor(call: Call) -> None:
     x, value = call.args
     if value is not None and value.shape != x.shape:
         raise ValueError(f"'{call.name}' must have shape {list(x.shape)} (got {list(value.shape)})")
-    if not isinstance(x, NodeTensor):
-        return call.func(x, value.detach().full())
+    history = call.history()
     if isinstance(value, NodeTensor) and value._rows == x._rows:
         value = value._local
     elif value is not None:
@@ -116,6 +115,7 @@ def _set_tensor(call: Call) -> None:
             Tensor.detach_(x)
             call.func(x, x._like(value.detach()))
         x._link()
+        x._edits[0] ^= history
     return None
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from itertools import count
 from typing import Any
 
 import torch
@@ -73,13 +74,11 @@ def locally(call: Call, by_rows: Sequence[Tensor], func: Callable[..., Any] | No
 def wrap(result: Any, source: Any, rows: Layout, history: int) -> Any:
     """Makes `NodeTensor`s of the tensors in `result`, which may be views of `source`."""
 
-    def convert(stored: Tensor) -> NodeTensor:
-        if isinstance(source, NodeTensor) and stored is source._stored and rows == source._rows:
-            return source
-        out = NodeTensor(stored, rows, history)
-        if isinstance(source, NodeTensor) and stored._base is not None:
-            base = source._stored if source._stored._base is None else source._stored._base
-            out._parent = source if stored._base is base else None
-        return out
+    def convert(stored: Tensor, history: int) -> NodeTensor:
+        if not isinstance(source, NodeTensor):
+            return NodeTensor(stored, rows, history)
+        is_source = stored is source._stored and rows == source._rows
+        return source if is_source else source._like(stored, rows, history)
 
-    return map_tensors(convert, result)
+    histories = count(history)  # Ranks that pick different results of one call differ too.
+    return map_tensors(lambda stored: convert(stored, next(histories)), result)

@@ -49,12 +49,13 @@ def _loss(call: Call) -> Any:
         for at, operand in enumerate(call.args):
             if isinstance(operand, NodeTensor):
                 agreement.require(operand._facts(("the input", "the target")[at]))
+        agreement.require({"the options": f"fingerprint {call.history():x}"})
         if reduction == "none":
             return NodeTensor(local.run(), rows, call.history())
         if rows.group.size == 1:
             return local.run()
-        wide = sum_dtype(x.dtype)
-        if wide == x.dtype:
+        given = torch.promote_types(x.dtype, target.dtype)
+        if (wide := sum_dtype(given)) == given:
             total = call.func(*local.args, **{**local.kwargs, "reduction": "sum"})
             dtype = total.dtype
         else:  # The sum of many losses overflows float16.

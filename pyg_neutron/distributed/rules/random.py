@@ -11,12 +11,18 @@ from torch import Tensor
 from ... import kernels
 from ...kernels.counter import Key, draw_key
 from ...kernels.dense import linear_map
+from ..group import Group
 from ..node_tensor import NodeTensor
 from .call import Call, rule
 
 
 def _start(x: NodeTensor) -> int:
     return x._rows.own.start * math.prod(x.shape[1:])
+
+
+def shared_key(group: Group) -> Key:
+    """Rank 0's key, for values that several ranks must draw alike even if their seeds differ."""
+    return Key(*group.share(*draw_key())[0])
 
 
 def dropout_from(x: Tensor, p: float, key: Key, start: int) -> Tensor:

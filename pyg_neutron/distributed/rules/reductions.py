@@ -15,15 +15,15 @@ from .. import collectives
 from ..agreement import Agreement
 from ..layout import Layout
 from ..node_tensor import NodeTensor
-from .call import RULES, Call, rule
+from .call import RULES, Call, leaves, rule
 from .local import localize, locally
 from .rowwise import pointwise, spares_rows, within_rows
 
 
-def stored(x: NodeTensor, name: str) -> Tensor:
+def stored(x: NodeTensor, call: Call) -> Tensor:
     """The stored rows, once the ranks agree on what they reduce."""
-    with Agreement(x._rows.group, name) as agreement:
-        agreement.require(x._facts())
+    with Agreement(x._rows.group, call.name) as agreement:
+        agreement.require({**x._facts(), "the arguments": f"fingerprint {call.history():x}"})
     return x._local
 
 
@@ -40,7 +40,9 @@ def _reduction(names: str, position: int = 1) -> Any:
             x, dim = call.input, call.get(position, "dim axis")
             if call.name in ("max", "min") and isinstance(call.get(1, "other"), Tensor):
                 return pointwise(call)
-            if not isinstance(x, NodeTensor) or isinstance(dim, bool):
+            if not isinstance(x, NodeTensor) or any(
+                type(d) is not int for d in leaves(dim) if d is not None
+            ):
                 return NotImplemented
             if spares_rows(dim, x.dim()):
                 return locally(call, [x])
@@ -65,7 +67,7 @@ def _sum_or_mean(call: Call, x: NodeTensor, dims: tuple[int, ...], keepdim: bool
     dtype = call.kwargs.get("dtype")
     if call.name == "mean" and not (dtype or x.dtype).is_floating_point:
         return NotImplemented
-    total = _sum(stored(x, call.name).to(dtype or x.dtype), x._rows, dims, keepdim)
+    total = _sum(stored(x, call).to(dtype or x.dtype), x._rows, dims, keepdim)
     if call.name == "mean":
         total = total / math.prod(x.size(d) for d in dims)
     return total.to(dtype or (x.dtype if x.is_floating_point() else total.dtype))
@@ -75,7 +77,7 @@ def _sum_or_mean(call: Call, x: NodeTensor, dims: tuple[int, ...], keepdim: bool
 def _count(call: Call, x: NodeTensor, dims: tuple[int, ...], keepdim: bool) -> Any:
     if call.get(1, "dim") in ((), []):
         return NotImplemented
-    count = _sum(stored(x, call.name) != 0, x._rows, dims, keepdim)
+    count = _sum(stored(x, call) != 0, x._rows, dims, keepdim)
     if call.name == "count_nonzero":
         return count
     found = count > 0 if call.name == "any" else count == math.prod(x.size(d) for d in dims)
@@ -94,7 +96,7 @@ def _variance(call: Call, x: NodeTensor, dims: tuple[int, ...], keepdim: bool) -
     if not x.is_floating_point():
         return NotImplemented
     correction = call.get(2, "unbiased correction")
-    centered, _, count = _centered(stored(x, call.name), x._rows, dims)
+    centered, _, count = _centered(stored(x, call), x._rows, dims)
     freedom = max(0, count - (1 if correction is None else correction))
     variance = _sum(centered.square(), x._rows, dims, keepdim) / freedom
     return (variance if call.name == "var" else _root(variance, 2)).to(x.dtype)
@@ -114,7 +116,7 @@ def _norm(call: Call, x: NodeTensor, dims: tuple[int, ...], keepdim: bool) -> An
     order = 2 if order in (None, "fro") else order
     if order not in (1, 2) or call.kwargs.get("dtype") or not x.is_floating_point():
         return NotImplemented
-    powers = _widened(stored(x, call.name)).abs().pow(order)
+    powers = _widened(stored(x, call)).abs().pow(order)
     return _root(_sum(powers, x._rows, dims, keepdim), order).to(x.dtype)
 
 
@@ -128,7 +130,7 @@ def _extreme(call: Call, x: NodeTensor, dims: tuple[int, ...], keepdim: bool) ->
     name, along = call.name[-3:], call.get(1, "dim axis") is not None
     if call.name.startswith("arg") and len(dims) > 1:
         return NotImplemented
-    local, rows = stored(x, call.name), x._rows
+    local, rows = stored(x, call), x._rows
 
     if call.name.startswith("arg") or (call.name == name and along):
         # The first of equal values wins, within a rank and between ranks.
@@ -160,7 +162,7 @@ def _batch_norm(call: Call) -> Any:
         return NotImplemented
     _, weight, bias = found[0].args
     dims, shape = (0, *range(2, x.dim())), (x.size(1), *[1] * (x.dim() - 2))
-    centered, mean, count = _centered(stored(x, call.name), x._rows, dims)
+    centered, mean, count = _centered(stored(x, call), x._rows, dims)
     variance = _sum(centered * centered, x._rows, dims, False) / count
     with torch.no_grad():
         unbiased = variance * (count / (count - 1))

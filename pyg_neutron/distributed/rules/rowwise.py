@@ -45,6 +45,8 @@ def spanning_rows(operands: Sequence[Tensor]) -> list[Tensor]:
 """)
 def pointwise(call: Call) -> Any:
     by_rows = spanning_rows(call.tensors())
+    if call.kwargs.get("layout") not in (None, torch.strided):
+        return NotImplemented
     if call.in_place and not any(x is call.input for x in by_rows):
         return NotImplemented
     return locally(call, by_rows)
@@ -58,7 +60,7 @@ def _where(call: Call) -> Any:
 def spares_rows(dim: Any, ndim: int) -> bool:
     """Whether `dim` names some axes of a tensor, and not the first."""
     dims = dim if isinstance(dim, list | tuple) else [dim]
-    return len(dims) > 0 and all(isinstance(d, int) and 0 < abs(d) < ndim for d in dims)
+    return len(dims) > 0 and all(type(d) is int and 0 < abs(d) < ndim for d in dims)
 
 
 def _along(names: str, position: int, default: int | None = None, keys: str = "dim axis") -> None:
@@ -77,9 +79,16 @@ _along("prod nansum nanmean median nanmedian aminmax var_mean std_mean", 1)
 _along("select narrow unbind index_fill", 1)
 _along("sort argsort mode glu", 1, -1)
 _along("chunk split split_with_sizes tensor_split repeat_interleave", 2)
-_along("topk kthvalue diff", 2, -1)
+_along("topk kthvalue", 2, -1)
 _along("normalize", 2, 1)
 _along("roll", 2, keys="dims")
+
+
+@rule("diff")
+def _diff(call: Call) -> Any:
+    tensors = call.tensors()
+    along_rows = not spares_rows(call.get(2, "dim", -1), tensors[0].dim())
+    return NotImplemented if along_rows or not _same_rows(tensors) else locally(call, tensors)
 
 
 @rule("flip")

@@ -84,7 +84,7 @@ def _transpose(call: Call) -> Any:
     return locally(call, [call.input]) if spares_rows(dims, call.input.dim()) else NotImplemented
 
 
-@rule("t_ resize_ resize_as_ as_strided_ set_")
+@rule("t_ resize_ resize_as_ as_strided_")
 def _refuse(call: Call) -> Any:
     raise RuntimeError(
         f"'{call.name}' cannot change the shape of a NodeTensor in place: use the form that "

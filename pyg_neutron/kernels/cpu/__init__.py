@@ -1,7 +1,18 @@
 """CPU kernels, compiled for the host at first use."""
 
 from .jit import readable
+from .maximum import maximum, sum_ties
 from .random import dropout, random_bits
 from .sparse import compress, expand, product, sddmm
 
-__all__ = ["compress", "dropout", "expand", "product", "random_bits", "readable", "sddmm"]
+__all__ = [
+    "compress",
+    "dropout",
+    "expand",
+    "maximum",
+    "product",
+    "random_bits",
+    "readable",
+    "sddmm",
+    "sum_ties",
+]

@@ -1,0 +1,198 @@
+"""Attention on CPU. All phases of a node run together, while its neighbours' rows are in cache."""
+
+from __future__ import annotations
+
+import math
+
+from torch import Tensor
+
+from ..keys import Keys, Transposed
+from .jit import Kernel, Tile
+from .language import F64, I32, I64, Array, Builder, Value, Variable
+from .sparse import ahead, row_bounds
+
+
+def _exp(x: Value) -> Value:
+    """For `x <= 0`, to the last bit or two: `2**n * exp(r)` with a small `r`."""
+    bits, integer, terms, lowest = (
+        (52, I64, 13, -708.0) if x.element == F64 else (23, I32, 7, -87.0)
+    )
+    shifter = 1.5 * 2**bits  # Adding it rounds to an integer, which lands in the low bits.
+    shifted = x * (1 / math.log(2)) + shifter
+    n = shifted - shifter
+    r = x - n * 0.693359375 + n * 2.1219444005469058e-4  # ln 2, in two parts.
+    series = r * (1 / math.factorial(terms))
+    for order in range(terms - 1, 0, -1):
+        series = (series + 1 / math.factorial(order)) * r
+    one = x.k.constant(1.0, x.element).bits_as(integer)
+    power = ((shifted.bits_as(integer) << bits) + one).bits_as(x.element)
+    return ((series + 1.0) * power).where(~(x < lowest), 0.0)
+
+
+def _neighbour(
+    x: Array, col: Array, entry: Value, end: Value, at: Value, tile: Tile
+) -> list[Value]:
+    """One head of the row that `entry` names."""
+    x.row(ahead(col, entry, end, tile.width * x.dtype.itemsize)).at(at).prefetch(tile.width)
+    return tile.load(x.row(col[entry]).at(at))
+
+
+def _add(sums: list[Variable], vectors: list[Value]) -> None:
+    for total, vector in zip(sums, vectors, strict=True):
+        total.value += vector
+
+
+def _gated(own: list[Value], other: list[Value], grad: Value, slope: Value) -> list[Value]:
+    """`grad` times the derivative of the leaky ReLU at `own + other`."""
+    return [
+        grad.where(a + b > 0.0, (grad * slope).spread(a.lanes))
+        for a, b in zip(own, other, strict=True)
+    ]
+
+
+@Kernel
+def _forward(
+    k: Builder, start: Value, stop: Value, rowptr: Array, col: Array, edge: Array,
+    source: Array | None, target: Array, att: Array, slope: Value, value: Array | None, out: Array,
+    *, heads: int, depth: int, width: int, softmax: bool,
+) -> None:  # fmt: skip
+    real, end = edge.element, rowptr[stop]
+    with k.loop(start, stop) as i:
+        entries = (rowptr[i], rowptr[i + 1])
+        if source is not None:
+            tile = Tile(k, depth, real)
+            with k.loop(0, heads) as head:
+                own, weights = (tile.load(x.at(head * depth)) for x in (target.row(i), att))
+                with k.loop(*entries) as entry:
+                    other = _neighbour(source, col, entry, end, head * depth, tile)
+                    sums = [a + b for a, b in zip(own, other, strict=True)]
+                    bent = [z.where(z > 0.0, z * slope.to(real)) for z in sums]
+                    edge.row(entry)[head] = tile.dot(bent, weights)
+        if softmax:
+            tile = Tile(k, heads, real)
+            peaks, totals = tile.variables(-math.inf), tile.variables(0.0)
+            with k.loop(*entries) as entry:
+                for peak, score in zip(peaks, tile.load(edge.row(entry)), strict=True):
+                    peak.value = score.max(peak.value)
+            with k.loop(*entries) as entry:
+                scores = zip(tile.load(edge.row(entry)), peaks, strict=True)
+                powers = [_exp(score - peak.value) for score, peak in scores]
+                tile.store(edge.row(entry), powers)
+                _add(totals, powers)
+            shares = [1.0 / total.value for total in totals]
+            with k.loop(*entries) as entry:
+                pairs = zip(tile.load(edge.row(entry)), shares, strict=True)
+                tile.store(edge.row(entry), [power * share for power, share in pairs])
+        if value is not None:
+            tile = Tile(k, width, real)
+            with k.loop(0, heads) as head:
+                totals = tile.variables(0.0)
+                with k.loop(*entries) as entry:
+                    other = _neighbour(value, col, entry, end, head * width, tile)
+                    _add(totals, [vector * edge.row(entry)[head] for vector in other])
+                tile.store(out.row(i).at(head * width), [total.value for total in totals])
+
+
+@Kernel
+def _backward_by_target(
+    k: Builder, start: Value, stop: Value, rowptr: Array, col: Array, alpha: Array | None,
+    grad: Array, source: Array | None, target: Array, slope: Value, gated: Array,
+    value: Array | None, of_out: Array, *, heads: int, depth: int, width: int,
+) -> None:  # fmt: skip
+    real, end = grad.element, rowptr[stop]
+    with k.loop(start, stop) as i:
+        entries = (rowptr[i], rowptr[i + 1])
+        if value is not None:
+            tile = Tile(k, width, real)
+            with k.loop(0, heads) as head:
+                own = tile.load(of_out.row(i).at(head * width))
+                with k.loop(*entries) as entry:
+                    other = _neighbour(value, col, entry, end, head * width, tile)
+                    grad.row(entry)[head] = tile.dot(own, other)
+        if alpha is not None:
+            tile = Tile(k, heads, real)
+            means = tile.variables(0.0)
+            with k.loop(*entries) as entry:
+                pairs = zip(tile.load(alpha.row(entry)), tile.load(grad.row(entry)), strict=True)
+                _add(means, [a * g for a, g in pairs])
+            with k.loop(*entries) as entry:
+                rows = zip(
+                    tile.load(alpha.row(entry)), tile.load(grad.row(entry)), means, strict=True
+                )
+                tile.store(grad.row(entry), [a * (g - mean.value) for a, g, mean in rows])
+        if source is not None:
+            tile = Tile(k, depth, real)
+            with k.loop(0, heads) as head:
+                own, totals = tile.load(target.row(i).at(head * depth)), tile.variables(0.0)
+                with k.loop(*entries) as entry:
+                    other = _neighbour(source, col, entry, end, head * depth, tile)
+                    _add(totals, _gated(own, other, grad.row(entry)[head], slope.to(real)))
+                tile.store(gated.row(i).at(head * depth), [total.value for total in totals])
+
+
+@Kernel
+def _backward_by_source(
+    k: Builder, start: Value, stop: Value, rowptr: Array, col: Array, position: Array,
+    alpha: Array, grad: Array, source: Array | None, target: Array, slope: Value, gated: Array,
+    of_out: Array | None, of_value: Array, *, heads: int, depth: int, width: int,
+) -> None:  # fmt: skip
+    real, end = grad.element, rowptr[stop]
+
+    def of_edge(x: Array, entry: Value, head: Value) -> Value:
+        x.row(ahead(position, entry, end, 64)).at(head).prefetch(1)
+        return x.row(position[entry])[head]
+
+    with k.loop(start, stop) as j, k.loop(0, heads) as head:
+        key_tile, value_tile = Tile(k, max(1, depth), real), Tile(k, max(1, width), real)
+        gates, totals = key_tile.variables(0.0), value_tile.variables(0.0)
+        own = [] if source is None else key_tile.load(source.row(j).at(head * depth))
+        with k.loop(rowptr[j], rowptr[j + 1]) as entry:
+            if source is not None:
+                other = _neighbour(target, col, entry, end, head * depth, key_tile)
+                _add(gates, _gated(own, other, of_edge(grad, entry, head), slope.to(real)))
+            if of_out is not None:
+                weight = of_edge(alpha, entry, head)
+                other = _neighbour(of_out, col, entry, end, head * width, value_tile)
+                _add(totals, [vector * weight for vector in other])
+        if source is not None:
+            key_tile.store(gated.row(j).at(head * depth), [gate.value for gate in gates])
+        if of_out is not None:
+            value_tile.store(of_value.row(j).at(head * width), [total.value for total in totals])
+
+
+def _sizes(
+    rowptr: Tensor, edge: Tensor, keys: Keys | None, value: Tensor | None
+) -> tuple[list[int], dict[str, int]]:
+    heads, depth = edge.size(1), 0 if keys is None else keys.att.size(1)
+    width = 0 if value is None else value.size(2)
+    bounds = row_bounds(rowptr, heads * (depth + width + 8))
+    return bounds, {"heads": heads, "depth": depth, "width": width}
+
+
+def attention_forward(
+    rowptr: Tensor, col: Tensor, edge: Tensor, keys: Keys | None, softmax: bool,
+    value: Tensor | None, out: Tensor | None,
+) -> None:  # fmt: skip
+    bounds, sizes = _sizes(rowptr, edge, keys, value)
+    scoring = keys or (None,) * 4
+    _forward(bounds, rowptr, col, edge, *scoring, value, out, **sizes, softmax=softmax)
+
+
+def attention_by_target(
+    rowptr: Tensor, col: Tensor, alpha: Tensor | None, grad: Tensor, keys: Keys | None,
+    gated: Tensor | None, value: Tensor | None, of_out: Tensor | None,
+) -> None:  # fmt: skip
+    bounds, sizes = _sizes(rowptr, grad, keys, value)
+    source, target, _, slope = keys or (None,) * 4
+    scoring = (source, target, slope, gated)
+    _backward_by_target(bounds, rowptr, col, alpha, grad, *scoring, value, of_out, **sizes)
+
+
+def attention_by_source(
+    csr: Transposed, alpha: Tensor | None, grad: Tensor, keys: Keys | None, gated: Tensor | None,
+    of_out: Tensor | None, of_value: Tensor | None,
+) -> None:  # fmt: skip
+    bounds, sizes = _sizes(csr.rowptr, grad, keys, of_out)
+    source, target, _, slope = keys or (None,) * 4
+    scoring = (source, target, slope, gated)
+    _backward_by_source(bounds, *csr, alpha, grad, *scoring, of_out, of_value, **sizes)

@@ -1,0 +1,231 @@
+"""`TPGATConv` and `TPGATv2Conv`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.parameter import is_lazy
+from torch_geometric.nn import GATConv, GATv2Conv
+from torch_geometric.typing import Adj, Size
+from torch_geometric.utils import add_self_loops, remove_self_loops
+
+from .. import kernels
+from ..distributed import NodeTensor, collectives
+from ..distributed.agreement import Agreement
+from ..graph import Edges
+from ..graph.attention import attention_graph, listed_ends, listed_order
+from ..graph.forms import is_matrix
+from ..kernels.keys import Keys
+from ..propagation import Inputs
+from ..propagation.attention import Attention
+from ..propagation.inputs import rows_of
+from .base import TPLayer, add_bias, as_pair, is_simple_linear, transform
+
+
+class TPAttention(TPLayer):
+    """What the two layers share."""
+
+    def _maps(self) -> tuple[Any, Any]:
+        """The linear maps of the sources and of the targets."""
+        raise NotImplementedError
+
+    def _keys(self, first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
+        """What the results of `_maps` add to a score."""
+        raise NotImplementedError
+
+    def _score_weights(self, edge_weight: Tensor | None) -> tuple[Tensor, Tensor | None]:
+        """`att`, and the map from edge features to keys, given `lin_edge`'s weight by heads."""
+        raise NotImplementedError
+
+    def _project(
+        self, x: Tensor, x_dst: Tensor | None, count: int
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """The values, the sources' keys, and the keys of the `count` targets."""
+        (lin, lin_dst), shape = self._maps(), (self.heads, self.out_channels)
+        first = second = transform(lin, x).unflatten(1, shape)
+        if x_dst is not None and (x_dst is not x or lin_dst is not lin):
+            second = transform(lin_dst, x_dst).unflatten(1, shape)
+        keys = self._keys(first, second)
+        if x_dst is None:
+            return first, keys[0], keys[0].new_zeros(count, self.heads, 1)
+        return first, *keys
+
+    def _attention_obstacle(
+        self, x: Any, graph: Any, edge_attr: Any, with_weights: Any
+    ) -> str | None:
+        if not kernels.has_attention(as_pair(x)[0]):
+            return "the lack of Triton"
+        if is_matrix(graph) and (with_weights or self.lin_edge is not None):
+            return "a sparse matrix together with 'edge_dim' or 'return_attention_weights'"
+        if reason := self._obstacle(x):
+            return reason
+        source, target = as_pair(x)
+        maps = [
+            (self.res, target),
+            *zip(self._maps(), (source, target), strict=True),
+            (self.lin_edge, edge_attr),
+        ]
+        for lin, features in maps:  # Lazy maps draw their values in PyG's order.
+            if lin is not None and features is not None and is_lazy(getattr(lin, "weight", None)):
+                lin(
+                    torch.empty(
+                        0,
+                        features.shape[1:].numel(),
+                        dtype=lin.weight.dtype,
+                        device=features.device,
+                    )
+                )
+        if edge_attr is not None and self.lin_edge is not None:
+            plain = is_simple_linear(self.lin_edge) and self.lin_edge.bias is None
+            return None if plain else "a changed 'lin_edge'"
+        return None
+
+    def _attend(
+        self,
+        x: Any,
+        edge_index: Adj,
+        edge_attr: Tensor | None = None,
+        size: Size = None,
+        with_weights: bool | None = None,
+        hops: int = 1,
+        teleport: float = 0.0,
+    ) -> Any:
+        inputs = self._inputs(*as_pair(x))
+        edges = inputs.edges(edge_index, None, self.flow, size)
+        graph, group = attention_graph(edges, self.add_self_loops), inputs.group
+        features = self._edge_features(inputs, edges, edge_attr)
+        value, source, target = self._project(inputs.x, inputs.x_dst, graph.num_targets)
+        by_heads = None if features is None else self.lin_edge.weight.unflatten(0, (self.heads, -1))
+        att, edge_weight = self._score_weights(by_heads)
+        value, source, target = inputs.divided(value, source, target)
+        dropout = self.dropout if self.training else 0.0
+        with Agreement(group, inputs.name) as agreement:
+            if not 0 <= dropout <= 1:
+                raise ValueError(
+                    f"dropout probability has to be between 0 and 1, but got {dropout}"
+                )
+            settings = (
+                self.add_self_loops,
+                self.negative_slope,
+                dropout,
+                bool(with_weights),
+                hops,
+                teleport,
+            )
+            agreement.require({"the settings": settings})
+            for role, part in (("the sources", value), ("the targets", target)):
+                agreement.require(part._facts(role) if isinstance(part, NodeTensor) else {})
+
+        (sources, own_value), (targets, own_target) = rows_of(value), rows_of(target)
+        keys = Keys(
+            rows_of(source)[1], own_target, collectives.replicate(att, group), self.negative_slope
+        )
+        edge_term = None
+        if features is not None and edge_weight is not None:
+            edge_term = (features, collectives.replicate(edge_weight, group))
+        dtype = torch.promote_types(value.dtype, att.dtype)
+        attention = Attention(graph, sources, targets, keys, own_value, edge_term, dropout)
+        out, alpha = attention.run(dtype, hops, teleport, bool(with_weights))
+
+        out = out.flatten(1) if self.concat or self.heads == 1 else out.mean(1)
+        out = NodeTensor(out, targets, value._history) if isinstance(value, NodeTensor) else out
+        if self.res is not None and inputs.x_dst is not None:
+            out = out + transform(self.res, inputs.x_dst)
+        out = add_bias(out if hops else out.clone(), self.bias)
+        if alpha is None:
+            return out
+        listed = torch.empty_like(alpha).index_put(
+            (listed_order(edges, self.add_self_loops),), alpha
+        )
+        return out, (torch.stack(listed_ends(edges, self.add_self_loops)).long(), listed.to(dtype))
+
+    def _edge_features(self, inputs: Inputs, edges: Edges, edge_attr: Any) -> Tensor | None:
+        """`[E, edge_dim]` in the order of the attention graph, those of added loops included."""
+        if self.lin_edge is None:
+            return None
+        width, count = (
+            self.lin_edge.weight.size(-1) if edge_attr is not None else 0,
+            edges.topology.num_edges,
+        )
+        features = inputs.edge_values(
+            "edge_attr", edge_attr, [(count, width), *[(count,)] * (width == 1)]
+        )
+        if features is None:
+            return None
+        if self.add_self_loops:
+            index, features = remove_self_loops(torch.stack(edges.topology.ends()).long(), features)
+            features = add_self_loops(index, features, self.fill_value, min(edges.topology.size))[1]
+        features = features.index_select(0, listed_order(edges, self.add_self_loops))
+        return collectives.replicate(features.view(-1, width), inputs.group)
+
+
+class TPGATv2Conv(TPAttention, GATv2Conv, replaces=GATv2Conv):
+    r"""PyG's `GATv2Conv` (Brody et al., 2022), with its arguments and its `state_dict`.
+
+    .. math:: x'_i = \sum_j \mathrm{softmax}_j(a^\top \mathrm{LeakyReLU}(W_l x_j + W_r x_i)) W_l x_j
+
+    Takes `x` of shape `[N, in_channels]`, or a pair for a bipartite graph. It stores nothing
+    wider than `[E, heads]`. On a `NodeTensor`, the ranks divide the heads, or else their channels.
+    """
+
+    def forward(
+        self,
+        x: Any,
+        edge_index: Adj,
+        edge_attr: Tensor | None = None,
+        return_attention_weights: bool | None = None,
+    ) -> Any:
+        if as_pair(x)[1] is None:
+            raise ValueError(f"{type(self).__name__} needs features for the targets (got None)")
+        if edge_attr is not None and self.lin_edge is None:
+            raise ValueError(
+                f"{type(self).__name__} got 'edge_attr', but was built without 'edge_dim'"
+            )
+        if reason := self._attention_obstacle(x, edge_index, edge_attr, return_attention_weights):
+            return self._with_pyg(reason, x, edge_index, edge_attr, return_attention_weights)
+        return self._attend(x, edge_index, edge_attr, None, return_attention_weights)
+
+    def _maps(self) -> tuple[Any, Any]:
+        return self.lin_l, self.lin_r
+
+    def _keys(self, first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
+        return first, second
+
+    def _score_weights(self, edge_weight: Tensor | None) -> tuple[Tensor, Tensor | None]:
+        return self.att[0], edge_weight
+
+
+class TPGATConv(TPAttention, GATConv, replaces=GATConv):
+    r"""PyG's `GATConv` (Veličković et al., 2018), with its arguments and its `state_dict`.
+
+    .. math::
+        x'_i = \sum_j \mathrm{softmax}_j(\mathrm{LeakyReLU}(a_s^\top W x_j + a_t^\top W x_i)) W x_j
+
+    Shapes, memory and the division among ranks are those of `TPGATv2Conv`.
+    """
+
+    def forward(
+        self,
+        x: Any,
+        edge_index: Adj,
+        edge_attr: Tensor | None = None,
+        size: Size = None,
+        return_attention_weights: bool | None = None,
+    ) -> Any:
+        if reason := self._attention_obstacle(x, edge_index, edge_attr, return_attention_weights):
+            return self._with_pyg(reason, x, edge_index, edge_attr, size, return_attention_weights)
+        return self._attend(x, edge_index, edge_attr, size, return_attention_weights)
+
+    def _maps(self) -> tuple[Any, Any]:
+        return (self.lin_src, self.lin_dst) if self.lin is None else (self.lin, self.lin)
+
+    def _keys(self, first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
+        return (first * self.att_src).sum(-1, True), (second * self.att_dst).sum(-1, True)
+
+    def _score_weights(self, edge_weight: Tensor | None) -> tuple[Tensor, Tensor | None]:
+        ones = self.att_src.new_ones(self.heads, 1)
+        if edge_weight is None:
+            return ones, None
+        return ones, (edge_weight * self.att_edge[0, :, :, None]).sum(1, keepdim=True)

@@ -1,0 +1,53 @@
+"""`NodeEmbedding`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed import ProcessGroup
+from torch.nn import Parameter
+
+from ..distributed import Group, Layout, NodeTensor
+
+
+class NodeEmbedding(torch.nn.Module):
+    """A learnable row for each node. The ranks divide its rows, gradients and optimiser state.
+
+    Calling it gives a `NodeTensor` of shape `[num_nodes, channels]`. The values start as standard
+    normal ones, the same for any number of ranks. The `state_dict` is that of a
+    `torch.nn.Embedding`. Saving it gathers the rows, so every rank must call `torch.save`.
+
+    Args:
+        num_nodes: The number of rows.
+        channels: Their width.
+        group: The process group, if not the default one. Under torchrun, it is joined here.
+    """
+
+    def __init__(self, num_nodes: int, channels: int, *, group: ProcessGroup | None = None) -> None:
+        super().__init__()
+        if min(num_nodes, channels) < 0:
+            raise ValueError(f"NodeEmbedding cannot have the shape [{num_nodes}, {channels}]")
+        self.num_nodes, self.channels = num_nodes, channels
+        rows = Layout.even(Group.join(group), num_nodes)
+        self.weight = Parameter(NodeTensor(torch.empty(rows.count, channels), rows))
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        with torch.no_grad():
+            self.weight.normal_()
+
+    def forward(self) -> Tensor:
+        return self.weight
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A pickle holds the whole table, which the ranks that load it divide again."""
+        super().__setstate__(state)
+        if not isinstance(whole := self.weight, NodeTensor):
+            rows = Layout.even(Group.join(), self.num_nodes)
+            own = NodeTensor(whole.detach()[rows.own].clone(), rows)
+            self.weight = Parameter(own, whole.requires_grad)
+
+    def extra_repr(self) -> str:
+        return f"{self.num_nodes}, {self.channels}"

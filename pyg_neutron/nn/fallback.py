@@ -1,0 +1,81 @@
+"""PyG's own message passing on gathered tensors, for what cannot be divided among the ranks."""
+
+from __future__ import annotations
+
+import warnings
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+from torch.nn.parameter import is_lazy
+from torch_geometric.nn import MessagePassing
+
+from ..distributed import NodeTensor, collectives
+from ..distributed.agreement import Agreement, close_on_all_ranks
+from ..distributed.rules.call import leaves, map_tensors
+from ..distributed.rules.local import equal_on_all_ranks
+from ..graph.forms import is_matrix
+from ..kernels.digest import digest
+from ..propagation.inputs import group_of, layout_like
+
+
+def whole_parameters(layer: Module) -> list[Tensor]:
+    return [p for p in layer.parameters() if not is_lazy(p) and not isinstance(p, NodeTensor)]
+
+
+def gather_for(layer: Module, reason: str, arguments: Any) -> Any:
+    """The arguments made whole, once the ranks agree on the graph and the layer's parameters."""
+    name, group = type(layer).__name__, group_of(*leaves(arguments))
+    if group.size > 1:
+        if not vars(layer).setdefault("_warned", False):
+            vars(layer)["_warned"] = True
+            warnings.warn(
+                f"{name} cannot divide its work among the ranks because of {reason}. Every rank "
+                "runs PyG's code on the whole graph",
+                stacklevel=2,
+            )
+        with Agreement(group, name) as agreement:
+            agreement.require(
+                {"the graph": [_fingerprint(x) for x in leaves(arguments) if _is_graph(x)]}
+            )
+        equal_on_all_ranks(name, whole_parameters(layer), group)
+    return map_tensors(lambda x: x._gather(name) if isinstance(x, NodeTensor) else x, arguments)
+
+
+def _is_graph(x: Any) -> bool:
+    return is_matrix(x) or (
+        isinstance(x, Tensor) and not x.is_floating_point() and x.shape[:-1] == (2,)
+    )
+
+
+def _fingerprint(graph: Any) -> str:
+    return digest(graph) if isinstance(graph, Tensor) else digest(*graph.csr()[:2])
+
+
+def divide_again(layer: Module, arguments: Any, result: Any) -> Any:
+    """Makes a `NodeTensor` of a layer's whole result, so that later layers are divided."""
+    divided = [x for x in leaves(arguments) if isinstance(x, NodeTensor)]
+    out, *extra = result if type(result) is tuple else (result,)
+    if not divided or type(out) is not Tensor or out.dim() == 0 or out.layout != torch.strided:
+        return result
+    group = group_of(*divided)
+    if equal_on_all_ranks(type(layer).__name__, [out], group) or close_on_all_ranks(out, group):
+        rows = layout_like(group, len(out), *reversed(divided))
+        out = NodeTensor(collectives.shard(out, rows).clone(), rows)
+    return (out, *extra) if type(result) is tuple else out
+
+
+def watch(layer: MessagePassing) -> None:
+    """For a layer without a `TP*` form."""
+    if _before_propagate not in layer._propagate_forward_pre_hooks.values():
+        layer.register_propagate_forward_pre_hook(_before_propagate)
+        layer.register_forward_hook(_after_forward, with_kwargs=True)
+
+
+def _before_propagate(layer: Module, arguments: Any) -> Any:
+    return gather_for(layer, "having no TP form", arguments)
+
+
+def _after_forward(layer: Module, args: Any, kwargs: Any, result: Any) -> Any:
+    return divide_again(layer, (args, kwargs), result)
