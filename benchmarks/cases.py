@@ -13,10 +13,13 @@ class Case(NamedTuple):
     chunks: int | None = None
     overlap: bool = True
     device: str = "cpu"
+    depth: int = 2
+    recompute: bool = False
 
     @property
     def label(self):
         notes = ["one chunk"] * (self.chunks == 1) + ["no overlap"] * (not self.overlap)
+        notes += [f"{self.depth} layers"] * (self.depth != 2) + ["recompute"] * self.recompute
         return ", ".join([self.system, *notes])
 
 
@@ -38,4 +41,18 @@ def ranks(cores):
     yield case._replace(ranks=2, chunks=1)
 
 
-SUITES = {"gcn": gcn, "ranks": ranks}
+def layers(cores):
+    """GATv2, SAGE and the decoupled GCN."""
+    for dropout in (0.0, 0.5):
+        for system in ("pyg_neutron", "PyG, edge_index", "DGL"):
+            yield Case("GATv2", "arxiv-like", system, dropout, threads=cores)
+    yield Case("GATv2", "reddit-like", threads=cores)
+    for system in ("pyg_neutron", "PyG, CSR", "DGL"):
+        yield Case("SAGE", "products-like", system, threads=cores)
+    deep = Case("GCN", "products-like", threads=cores, depth=4)
+    yield deep
+    for recompute in (False, True):
+        yield deep._replace(model="decoupled GCN", recompute=recompute)
+
+
+SUITES = {"gcn": gcn, "ranks": ranks, "layers": layers}

@@ -50,7 +50,8 @@ def measure(case, path, epochs):
     meter = Meter(case.device)
     marks = [meter.now()]
     torch.manual_seed(0)
-    model, graph = system.setup(inputs, SHAPES[case.shape].widths)
+    features, hidden, classes = SHAPES[case.shape].widths
+    model, graph = system.setup(inputs, [features, *[hidden] * (case.depth - 1), classes])
     optimizer = torch.optim.Adam(model.to(case.device).parameters(), lr=0.01)
     for _ in range(1 + epochs):
         optimizer.zero_grad()

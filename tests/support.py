@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 from torch_geometric import EdgeIndex
 from torch_geometric.data import Data
+from torch_geometric.nn import GCNConv, SAGEConv
 from torch_geometric.typing import WITH_TORCH_SPARSE, SparseTensor
 
 import pyg_neutron as pn
@@ -21,6 +22,9 @@ SHARED_DATA = ROOT.parent / "shared" / "data"
 DOUBLE = {"dtype": torch.float64}
 FORMS = ["int64", "int32", "strided", "EdgeIndex", "Graph", "coo", "csr"]
 FORMS += ["SparseTensor"] * WITH_TORCH_SPARSE
+
+# PyG generates a class's `propagate` for its first instance, whose aggregation must be usual.
+GCNConv(1, 1), SAGEConv(1, 1)
 
 needs_interpreter = pytest.mark.skipif(
     torch.cuda.is_available() or not kernels.cuda.has_triton(), reason="needs Triton's interpreter"

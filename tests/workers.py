@@ -14,7 +14,7 @@ from multiprocessing.connection import wait
 import torch
 import torch.distributed as dist
 
-TIMEOUT = 180
+TIMEOUT = 120
 GRACE = 5  # How long the other ranks get once one has failed.
 
 

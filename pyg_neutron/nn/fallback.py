@@ -40,7 +40,13 @@ def gather_for(layer: Module, reason: str, arguments: Any) -> Any:
                 {"the graph": [_fingerprint(x) for x in leaves(arguments) if _is_graph(x)]}
             )
         equal_on_all_ranks(name, whole_parameters(layer), group)
-    return map_tensors(lambda x: x._gather(name) if isinstance(x, NodeTensor) else x, arguments)
+
+    def convert(x: Tensor) -> Tensor:
+        x = x._gather(name) if isinstance(x, NodeTensor) else x
+        # With int32 ids, PyG's gradients are wrong on torch 2.13, whose `gather` misreads them.
+        return x.long() if _is_graph(x) and x.dtype == torch.int32 and not is_matrix(x) else x
+
+    return map_tensors(convert, arguments)
 
 
 def _is_graph(x: Any) -> bool:

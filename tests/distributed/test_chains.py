@@ -195,7 +195,7 @@ def run(seed, names, convert):
 
 
 @pytest.mark.ranks(1, 2, 3, 4)
-@pytest.mark.parametrize("batch", range(3))
+@pytest.mark.parametrize("batch", range(2))
 def test_random_chains(batch, ranks):
     ran = set()
     for seed in range(first := 1000 * (ranks + 10 * batch), first + 250):

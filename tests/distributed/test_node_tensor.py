@@ -93,7 +93,7 @@ def test_cheap_forms_move_few_bytes():
     ]:
         with traffic() as sent:
             operation().sum().backward()
-        assert sum(sent) < 2500
+        assert sum(sent) < x.local().nbytes / 10
 
 
 @pytest.mark.ranks(1, 3, 4)

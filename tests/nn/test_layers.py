@@ -244,6 +244,7 @@ def test_a_layer_without_a_tp_form():
     assert ["TransformerConv cannot divide" in str(w.message) for w in caught] == [True]
     with pytest.raises(ValueError, match="differ in the graph"):
         ours(divide(data.x), data.edge_index[:, rank() :])
+    torch.manual_seed(0)
     compare_with_pyg(pyg.ChebConv(5, 3, 3).double(), data.x, pn.Graph(data.edge_index))
 
 
@@ -251,7 +252,9 @@ def test_a_layer_without_a_tp_form():
 def test_reversible_blocks():
     data = random_data(features=4)
     block = pyg.models.GroupAddRev(pyg.GCNConv(2, 2), num_groups=2)
-    model = pyg.Sequential("x, e", [(torch.nn.Linear(4, 4), "x -> x"), (block, "x, e -> x")])
+    model = pyg.Sequential(
+        "x, e", [(torch.nn.Linear(4, 4), "x -> x"), (block, "x, e -> x"), torch.nn.Tanh()]
+    )
     compare_with_pyg(model.double(), data.x, data.edge_index)
 
 

@@ -34,7 +34,9 @@ def _dispatch(func: Any, args: Any, kwargs: Any) -> Any:
             "torch.autograd, or plain tensors from .full()"
         )
     call = Call(func, args, kwargs)
-    result = NotImplemented if rule is None or kwargs.get("out") is not None else rule(call)
+    if kwargs.get("out") is not None:
+        rule = rowwise.pointwise_into if rule is rowwise.pointwise else None
+    result = NotImplemented if rule is None else rule(call)
     return gathered(call) if result is NotImplemented else result
 
 

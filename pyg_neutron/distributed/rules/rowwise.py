@@ -11,7 +11,7 @@ from torch import Tensor
 from ...kernels import dense
 from ..node_tensor import NodeTensor
 from .call import Call, rule
-from .local import locally
+from .local import localize, locally
 
 _ARITHMETIC = "add sub mul div truediv floordiv mod pow and or xor lshift rshift"
 _OPERATORS = " ".join(
@@ -50,6 +50,22 @@ def pointwise(call: Call) -> Any:
     if call.in_place and not any(x is call.input for x in by_rows):
         return NotImplemented
     return locally(call, by_rows)
+
+
+def pointwise_into(call: Call) -> Any:
+    """With `out=`."""
+    out, operands = call.kwargs["out"], call.tensors()
+    fits = (
+        isinstance(out, NodeTensor)
+        and torch.broadcast_shapes(*(x.shape for x in operands)) == out.shape
+    )
+    if not fits or not any(x is not out and x.shape == out.shape for x in operands):
+        return NotImplemented
+    if (found := localize(call, [out, *spanning_rows(operands)])) is None:
+        return NotImplemented
+    found[0].run()
+    out._written(call.history())
+    return out
 
 
 @rule("where")
