@@ -22,7 +22,7 @@ HIDDEN, EPOCHS = 64, 150
 
 
 def split(name, data, seed):
-    """Planetoid's public split, Tolokers' split number `seed`, or 20 training nodes of each class."""
+    """Planetoid's public split, Tolokers' split number `seed`, or 20 training nodes a class."""
     if name == "Tolokers":
         return [data[f"{part}_mask"][:, seed] for part in ("train", "val", "test")]
     if "train_mask" not in data:

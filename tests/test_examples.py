@@ -32,6 +32,14 @@ def test_gcn_gives_one_result_under_python_and_torchrun():
     assert last_percentage(divided) > 85
 
 
+@pytest.mark.parametrize(
+    ("name", "least"),
+    [("gat", 80), ("decoupled", 80), ("link_prediction", 90), ("rgcn", 75), ("custom_layer", 65)],
+)
+def test_the_other_examples_learn(name, least):
+    assert last_percentage(run(f"examples/{name}.py", ranks=2)) > least
+
+
 def test_gcn_on_cora(tmp_path):
     output = run("examples/gcn.py", "--root", real_data("Cora", tmp_path), "--runs=5", ranks=2)
     assert last_percentage(output) >= 81

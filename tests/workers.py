@@ -39,8 +39,9 @@ def serve(rank, pipe):
                     dist.destroy_process_group()
                 dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=size)
                 joined = store
+            test = getattr(load(path), name)
             torch.manual_seed(0)
-            getattr(load(path), name)(**kwargs)
+            test(**kwargs)
             pipe.send(None)
         except BaseException:
             pipe.send(f"Rank {rank} of {size}:\n{traceback.format_exc()}")

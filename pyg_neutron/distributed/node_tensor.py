@@ -18,6 +18,7 @@ import torch
 from torch import Tensor
 from torch._C import DisableTorchFunctionSubclass
 
+from ..kernels.memory import are_aliases
 from . import collectives
 from .agreement import Agreement, hash_of
 from .layout import Layout
@@ -93,7 +94,7 @@ class NodeTensor(Tensor):
     ) -> NodeTensor:
         """A `NodeTensor` made from this one, whose memory it may share."""
         out = NodeTensor(stored, rows or self._rows, self._history if history is None else history)
-        if torch._C._is_alias_of(stored, self._stored):
+        if are_aliases(stored, self._stored):
             out._edits, out._origin = self._edits, out._origin ^ self._edits[0]
             out._parent = self if stored._is_view() else None
         return out
@@ -113,7 +114,7 @@ class NodeTensor(Tensor):
     def _local(self) -> Tensor:
         """The stored rows, with all that autograd knows of this tensor."""
         with DisableTorchFunctionSubclass():
-            node = Tensor.grad_fn.__get__(self)  # type: ignore[attr-defined]
+            node = self.grad_fn
         if node is not self._node and node is not None:
             with torch.enable_grad():
                 self._stored = _Adopt.apply(self)
@@ -131,7 +132,7 @@ class NodeTensor(Tensor):
                 return
             with torch.enable_grad():
                 _Link.apply(self._stored, [self])
-            self._node = Tensor.grad_fn.__get__(self)  # type: ignore[attr-defined]
+            self._node = self.grad_fn
         self._linked_at = self._stored._version
 
     def _written(self, history: int) -> None:
@@ -150,7 +151,7 @@ class NodeTensor(Tensor):
         if self._parent is not None:
             self._parent._relink_after_write()
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         own, group = self._rows.own, self._rows.group
         return (
             f"NodeTensor(shape={list(self.shape)}, rows {own.start}:{own.stop} on rank "
@@ -163,7 +164,7 @@ class NodeTensor(Tensor):
     def __deepcopy__(self, memo: dict[int, Any]) -> NodeTensor:
         out = self._like(copy.deepcopy(self._local, memo))
         if isinstance(self, torch.nn.Parameter):
-            out._is_param = True  # type: ignore[attr-defined]
+            out._is_param = True
         return out
 
     def __copy__(self) -> NodeTensor:

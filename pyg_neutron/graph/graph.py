@@ -92,7 +92,7 @@ class Graph(Prepared):
     def __deepcopy__(self, memo: dict[int, Any]) -> Graph:
         return Graph(self.prepared(self._topology.size))
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"Graph(num_nodes={self._topology.size}, num_edges={self._topology.num_edges})"
 
     @classmethod

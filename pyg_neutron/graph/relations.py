@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -35,7 +37,7 @@ def relation_operator(edges: Edges, edge_type: Tensor, relations: range, mean: b
     """
     topology, end = edges.topology, edges.end
     # Holding the types keeps their address, which is in the stamp, from being reused.
-    cache = topology.derive(("relations", end), dict)
+    cache: dict[Any, Any] = topology.derive(("relations", end), dict)
     if cache.get("stamp") != (state := stamp(edge_type)):
         cache.clear()
         cache.update(stamp=state, held=edge_type.detach())

@@ -35,6 +35,17 @@ def linear_map(x: Tensor, run: Map, adjoint: Map) -> Tensor:
     return run(x)
 
 
+def refuse_second_derivative(what: str) -> None:
+    """For a backward that autograd cannot follow.
+
+    torch's `once_differentiable` is no substitute: it often lets the missing terms pass as zeros.
+    """
+    if torch.is_grad_enabled():
+        raise NotImplementedError(
+            f"{what} has no second derivative, so create_graph=True cannot pass through it"
+        )
+
+
 def take_rows(x: Tensor, index: Tensor) -> Tensor:
     """`x[index]`, for an index without repeats."""
     count = x.size(0)

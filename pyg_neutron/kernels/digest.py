@@ -25,7 +25,7 @@ def digest(*tensors: Tensor | None) -> str:
             x = x[tuple(slice(None if step else 1) for step in x.stride())]  # Undoes `expand`.
             flat = x.as_subclass(Tensor).resolve_conj().resolve_neg().contiguous()
             raw = flat.as_strided((flat.numel(),), (1,)).view(torch.uint8)
-            state.update((raw if raw.is_cpu else fold(raw).cpu()).numpy())
+            state.update((raw if raw.is_cpu else fold(raw).cpu()).numpy().data)
     return state.hexdigest()
 
 

@@ -1,4 +1,4 @@
-"""Allocates large CPU buffers on huge pages."""
+"""Tensors' memory: who shares it, and huge pages for large CPU buffers."""
 
 import ctypes
 import math
@@ -11,6 +11,12 @@ from torch import Tensor
 
 HUGE_PAGE = 2 << 20
 _libc = ctypes.CDLL(None) if sys.platform == "linux" else None
+
+
+def are_aliases(a: Tensor, b: Tensor) -> bool:
+    """Whether two tensors have one storage, even an empty one."""
+    with torch._C.DisableTorchFunctionSubclass():
+        return torch._C._is_alias_of(a, b)  # type: ignore[attr-defined]
 
 
 def is_large(nbytes: int, device: torch.device) -> bool:

@@ -68,7 +68,7 @@ class TPAttention(TPLayer):
             (self.lin_edge, edge_attr),
         ]
         for lin, features in maps:  # Lazy maps draw their values in PyG's order.
-            if lin is not None and features is not None and is_lazy(getattr(lin, "weight", None)):
+            if lin is not None and features is not None and any(map(is_lazy, lin.parameters())):
                 lin(
                     torch.empty(
                         0,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any, ClassVar
 
 import torch
@@ -86,8 +87,8 @@ class TPLayer(MessagePassing):
         return Inputs(type(self).__name__, x, x_dst, parameters)
 
     def _with_pyg(self, reason: str, *args: Any) -> Any:
-        result = self._pyg.forward(self, *fallback.gather_for(self, reason, args))
-        return fallback.divide_again(self, args, result)
+        run = partial(self._pyg.forward, self, *fallback.gather_for(self, reason, args))
+        return fallback.finish(self, args, run, run())
 
 
 def _defines_propagate(holder: Any) -> bool:

@@ -10,6 +10,7 @@ from torch.distributed import ProcessGroup
 from torch.nn import Parameter
 
 from ..distributed import Group, Layout, NodeTensor
+from ..propagation.inputs import rows_of
 
 
 class NodeEmbedding(torch.nn.Module):
@@ -44,8 +45,15 @@ class NodeEmbedding(torch.nn.Module):
     def __setstate__(self, state: dict[str, Any]) -> None:
         """A pickle holds the whole table, which the ranks that load it divide again."""
         super().__setstate__(state)
+        self._divide(Layout.even(Group.join(), self.num_nodes))
+
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        rows = rows_of(self.weight)[0]
+        super()._load_from_state_dict(*args, **kwargs)
+        self._divide(rows)  # With `assign=True`, the whole table has taken its place.
+
+    def _divide(self, rows: Layout) -> None:
         if not isinstance(whole := self.weight, NodeTensor):
-            rows = Layout.even(Group.join(), self.num_nodes)
             own = NodeTensor(whole.detach()[rows.own].clone(), rows)
             self.weight = Parameter(own, whole.requires_grad)
 

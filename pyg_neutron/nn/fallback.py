@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -59,7 +60,21 @@ def _fingerprint(graph: Any) -> str:
     return digest(graph) if isinstance(graph, Tensor) else digest(*graph.csr()[:2])
 
 
-def divide_again(layer: Module, arguments: Any, result: Any) -> Any:
+def finish(layer: Module, arguments: Any, run: Callable[[], Any], result: Any) -> Any:
+    """Finishes a call whose `result` came from `run`."""
+    name, group = type(layer).__name__, group_of(*leaves(arguments))
+    if group.size > 1 and not vars(layer).get("_called"):
+        # Lazy parameters have only now drawn their values, perhaps under different seeds.
+        vars(layer)["_called"] = True
+        equal_on_all_ranks(name, whole_parameters(layer), group)
+        with Agreement(group, name) as agreement:
+            agreement.compare(*(x for x in leaves(result) if type(x) is Tensor))
+        if not agreement.alike:
+            result = run()
+    return _divided(layer, arguments, result)
+
+
+def _divided(layer: Module, arguments: Any, result: Any) -> Any:
     """Makes a `NodeTensor` of a layer's whole result, so that later layers are divided."""
     divided = [x for x in leaves(arguments) if isinstance(x, NodeTensor)]
     out, *extra = result if type(result) is tuple else (result,)
@@ -84,4 +99,4 @@ def _before_propagate(layer: Module, arguments: Any) -> Any:
 
 
 def _after_forward(layer: Module, args: Any, kwargs: Any, result: Any) -> Any:
-    return divide_again(layer, (args, kwargs), result)
+    return finish(layer, (args, kwargs), lambda: layer.forward(*args, **kwargs), result)

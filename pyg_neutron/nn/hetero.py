@@ -53,7 +53,7 @@ class TPRGCNConv(TPLayer, RGCNConv, replaces=RGCNConv):
         if isinstance(edge_index, SparseTensor):
             edge_type = edge_index.storage.value()
         edges = inputs.edges(edge_index, None, self.flow, ids=not features)
-        types = whole_of(edge_type, inputs.name)  # type: ignore[arg-type]
+        types = whole_of(edge_type, inputs.name)
         with Agreement(inputs.group, inputs.name) as agreement:
             agreement.compare(check_types(types, edges.topology.num_edges, self.num_relations))
         if not agreement.alike:
@@ -70,7 +70,7 @@ class TPRGCNConv(TPLayer, RGCNConv, replaces=RGCNConv):
                 source.size(0) * len(relations), self.out_channels
             )
             operator = relation_operator(edges, types, relations, self._reduce == "mean")
-            part = self.propagator._multiply([operator], *inputs.divided(messages), like=target)
+            part = self.propagator._multiply([operator], inputs.divided(messages)[0], like=target)
             out = part if out is None else out.add_(part)
         assert out is not None
         out = out.to(torch.promote_types(out.dtype, torch.get_default_dtype()))  # As PyG's sum is.

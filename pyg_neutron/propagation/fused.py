@@ -11,11 +11,11 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from .. import kernels
 from ..graph.attention import AttentionGraph
 from ..kernels import memory
+from ..kernels.dense import refuse_second_derivative
 from ..kernels.keys import Keys
 
 BLOCK = 1 << 20  # Elements of a block of edges by channels.
@@ -39,7 +39,9 @@ def _dense(x: Any) -> Any:
 
 
 def _keys(source: Any, target: Any, att: Any, slope: Any) -> Keys | None:
-    return None if _dense(att) is None else Keys(*map(_dense, (source, target, att)), float(slope))
+    if _dense(att) is None:
+        return None
+    return Keys(_dense(source), _dense(target), _dense(att), float(slope))
 
 
 def _like(x: Any) -> Any:
@@ -69,8 +71,8 @@ class _Fused(torch.autograd.Function):
         return edge if out is None else out
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, incoming: Tensor) -> tuple[Tensor | None, ...]:
+        refuse_second_derivative("Attention")
         graph, (alpha, value, source, target, att) = ctx.graph, ctx.saved_tensors
         keys, module = _keys(source, target, att, ctx.slope), kernels.attention(incoming)
         of_out = None if value is None else _dense(incoming)
@@ -140,8 +142,8 @@ class _WithFeatures(torch.autograd.Function):
         return scores
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        refuse_second_derivative("Attention")
         source, target, att, features, weight = ctx.saved_tensors
         of_source, of_target, of_att, of_weight = map(
             torch.zeros_like, (source, target, att, weight)

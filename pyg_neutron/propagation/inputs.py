@@ -59,7 +59,7 @@ class Inputs:
         With `ids`, `x` may hold node ids in place of features.
         """
         group, x = self.group, self.x
-        graph, weight = (whole_of(value, self.name) for value in (graph, edge_weight))  # type: ignore[arg-type]
+        graph, weight = whole_of(graph, self.name), whole_of(edge_weight, self.name)
         with Agreement(group, self.name) as agreement:
             if x.dtype not in kernels.FLOATS and not ids:
                 raise ValueError(f"{self.name} needs floating-point features (got {x.dtype})")

@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from .. import kernels
 from ..graph import Edges
+from ..kernels.dense import refuse_second_derivative
 
 
 class Maximum(torch.autograd.Function):
@@ -23,10 +23,11 @@ class Maximum(torch.autograd.Function):
         return out
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        refuse_second_derivative("The maximum over neighbours")
         (x, out), topology, end = ctx.saved_tensors, ctx.edges.topology, ctx.edges.end
         # Equal values share the gradient. PyG's `scatter` also counts the zero that it starts from.
-        ties = kernels.sum_ties(*topology.csr(end), out, x).add_(out == 0)
+        forward, backward = topology.csr(end), topology.csr(1 - end)
+        ties = kernels.sum_ties(forward.rowptr, forward.col, out, x).add_(out == 0)
         share = torch.div(grad, ties, out=ties)
-        return kernels.sum_ties(*topology.csr(1 - end), x, out, share), None
+        return kernels.sum_ties(backward.rowptr, backward.col, x, out, share), None

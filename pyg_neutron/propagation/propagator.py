@@ -56,8 +56,8 @@ class ChunkedPropagator:
         if reduce not in REDUCTIONS:
             raise ValueError(f"'reduce' must be one of {', '.join(REDUCTIONS)} (got {reduce!r})")
         edges = Inputs("propagate", x).edges(edge_index, edge_weight)
-        weighted = edges.weight is not None and reduce in ("max", "min")
-        if weighted and (edges.form == "edge_index" or not bool(torch.all(edges.weight == 1))):
+        given = edges.weight if reduce in ("max", "min") else None
+        if given is not None and (edges.form == "edge_index" or not bool((given == 1).all())):
             raise ValueError(f"reduce={reduce!r} takes no edge weights")
         return self._reduce(edges, x, reduce)
 

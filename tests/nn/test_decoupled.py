@@ -136,7 +136,7 @@ def test_recomputing_changes_nothing():
     """Dropout, more batch norms than one stretch takes, and modules that mix rows."""
     between = [nn.BatchNorm1d, lambda _: nn.Sequential(nn.PReLU(), nn.Dropout(0.3)), nn.LayerNorm]
     modules = [nn.Dropout(0.2), *chain("GCN", [5, *[6] * 7], *between), pyg.LayerNorm(6), nn.Tanh()]
-    modules[2].momentum = None
+    modules[2].momentum, modules[6].track_running_stats = None, False
     modules.insert(-6, pyg.PairNorm())
     model = randomized(pn.DecoupledSequential(*modules))
     for nodes, training in product([2, 23], [True, False]):
@@ -224,3 +224,15 @@ def test_what_cannot_be_reordered_is_refused_when_built():
     ]:
         with pytest.raises(ValueError, match=message):
             pn.DecoupledSequential(*arguments, **options)
+
+
+def test_what_a_reordered_call_would_ignore():
+    data, model = (
+        random_data(),
+        pn.DecoupledSequential(pyg.GCNConv(5, 2), pyg.GATConv(2, 2)).double(),
+    )
+    with pytest.warns(UserWarning, match="no propagation that uses 'edge_weight'"):
+        model(data.x, data.edge_index, data.edge_weight)
+    model[0].register_forward_hook(lambda module, args, out: 2 * out)
+    with pytest.raises(ValueError, match="cannot reorder TPGCNConv because of hooks"):
+        model(data.x, data.edge_index)

@@ -68,3 +68,6 @@ def test_initial_values_copies_and_files():
         stock.reset_parameters()
         stock.load_state_dict(state)
         assert_same(stock.weight, expected, tol=0)
+    table.load_state_dict({"weight": 2 * expected}, assign=True)
+    assert isinstance(table(), pn.NodeTensor)
+    assert_same(table(), 2 * expected, tol=0)

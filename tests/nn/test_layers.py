@@ -248,6 +248,25 @@ def test_a_layer_without_a_tp_form():
     compare_with_pyg(pyg.ChebConv(5, 3, 3).double(), data.x, pn.Graph(data.edge_index))
 
 
+@pytest.mark.ranks(2)
+def test_lazy_layers_that_fall_back_under_different_seeds():
+    data = random_data()
+    torch.manual_seed(rank())
+    for conv in (pyg.ChebConv(-1, 2, 2), pyg.ARMAConv(-1, 2), pyg.SAGEConv(-1, 2, ["mean", "max"])):
+        out = pn.parallelize(conv.double())(divide(data.x), data.edge_index)
+        assert isinstance(out, pn.NodeTensor)
+        assert_same(out, conv(data.x, data.edge_index))
+
+
+def test_second_derivatives_that_are_missing_raise():
+    data = random_data()
+    recomputed = pn.DecoupledSequential(torch.nn.Tanh(), pyg.GCNConv(5, 2), recompute=True)
+    for model in (pn.TPGATConv(5, 2), pn.TPSAGEConv(5, 2, "max"), recomputed):
+        out = model.double()(data.x.requires_grad_(), data.edge_index)
+        with pytest.raises(NotImplementedError, match="no second derivative"):
+            torch.autograd.grad(out.sum(), data.x, create_graph=True)
+
+
 @pytest.mark.ranks(1, 3)
 def test_reversible_blocks():
     data = random_data(features=4)

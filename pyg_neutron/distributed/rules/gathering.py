@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch._C import DisableTorchFunctionSubclass
 
+from ...kernels.memory import are_aliases
 from .. import collectives
 from ..agreement import Agreement, close_on_all_ranks
 from ..node_tensor import NodeTensor
@@ -30,8 +31,8 @@ def warn_if_large(name: str, nbytes: int) -> None:
         )
 
 
-def whole_of(x: Tensor, name: str) -> Tensor:
-    """`x` as a plain tensor, to be read only."""
+def whole_of(x: Any, name: str) -> Any:
+    """A `NodeTensor` as a plain tensor, to be read only. Anything else as it is."""
     if not isinstance(x, NodeTensor):
         return x
     if x._rows.group.size > 1:
@@ -91,10 +92,6 @@ class _Copy:
         self.source._written(0)
         self._note_versions()
 
-    def holds(self, x: Tensor) -> bool:
-        with DisableTorchFunctionSubclass():
-            return x.layout == torch.strided and torch._C._is_alias_of(x, self.whole)
-
 
 class GatheredView(Tensor):
     """A view, such as `x.t()`, that had to be taken of a gathered copy.
@@ -110,7 +107,7 @@ class GatheredView(Tensor):
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         return self.clone().detach().requires_grad_(self.requires_grad)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return repr(_unwrapped(self))
 
     def __format__(self, spec: str) -> str:
@@ -165,14 +162,16 @@ def gathered(call: Call, below_autograd: bool = False) -> Any:
     )
     for copy in copies.values():
         hidden = writes_all and (call.name[0] == "_" or copy.source is not call.input)
-        copy.write_back(force=hidden or (isinstance(written, Tensor) and copy.holds(written)))
+        copy.write_back(
+            force=hidden or (isinstance(written, Tensor) and are_aliases(written, copy.whole))
+        )
 
     def convert(x: Tensor) -> Tensor:
         if id(x) in originals:
             return originals[id(x)]
         if isinstance(x, GatheredView):
             return x
-        copy = next((copy for copy in copies.values() if copy.holds(x)), None)
+        copy = next((copy for copy in copies.values() if are_aliases(x, copy.whole)), None)
         if copy is None or below_autograd:
             return x
         view = x.as_subclass(GatheredView)

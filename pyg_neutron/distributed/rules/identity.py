@@ -143,7 +143,7 @@ def _seeds(outputs: Any, grads: Any) -> tuple[list[Tensor], list[Tensor | None]]
     starts, seeds = [], []
     for output, grad in zip(outputs, grads, strict=True):
         if isinstance(output, NodeTensor) and grad is not None:
-            output, grad = output._local, output._own_gradient(grad)
+            grad, output = output._own_gradient(grad), output._local
         output, grad = (x.full() if isinstance(x, NodeTensor) else x for x in (output, grad))
         starts.append(output)
         seeds.append(grad)
@@ -166,7 +166,7 @@ def _backward(call: Call) -> None:
 def _grad(call: Call) -> tuple[Tensor | None, ...]:
     (outputs, inputs), options = call.args, dict(call.kwargs)
     starts, seeds = _seeds(outputs, options.pop("grad_outputs", None))
-    grads = torch.autograd.grad(starts, _targets(inputs), seeds, **options)  # type: ignore[arg-type]
+    grads = torch.autograd.grad(starts, _targets(inputs), seeds, **options)
     return tuple(
         x._like(grad) if isinstance(x, NodeTensor) and grad is not None else grad
         for x, grad in zip(inputs, grads, strict=True)

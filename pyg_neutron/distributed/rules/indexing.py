@@ -198,7 +198,7 @@ def _setitem(call: Call) -> Any:
         return NotImplemented
     plain = [value] if isinstance(value, Tensor) and not isinstance(value, NodeTensor) else []
     if isinstance(first, slice):
-        target = x if _is_all(first) else _select(x, first)
+        target: Tensor | None = x if _is_all(first) else _select(x, first)
         if target is None or not equal_on_all_ranks(call.name, plain, x._rows.group):
             return NotImplemented
         target = target[(ALL, *rest)]

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...kernels.memory import are_aliases
 from ..node_tensor import NodeTensor
 from .call import Call, rule
 from .local import locally, wrap
@@ -41,7 +42,7 @@ def _reshape(call: Call) -> Any:
     if rows.total != result.size(0):
         return NotImplemented
     shape = (rows.count, *result.shape[1:])
-    if torch._C._is_alias_of(result, meta.input):
+    if are_aliases(result, meta.input):
         return wrap(x._local.view(shape), x, rows, x._history)
     copy = x._local.clone(memory_format=torch.contiguous_format)
     return NodeTensor(copy.view(shape), rows, x._history)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from typing import Any
 
 from torch import Tensor
@@ -81,11 +82,18 @@ class DecoupledSequential(Module):
 
     def forward(self, x: Tensor, edge_index: Adj, edge_weight: Tensor | None = None) -> Tensor:
         last = max((at for at, link in enumerate(self._links) if link.arity > 1), default=None)
+        takers = range(len(self)) if last is None or not self.reorder else [last]
+        if edge_weight is not None and all(self._links[at].arity < 3 for at in takers):
+            warnings.warn(
+                "DecoupledSequential has no propagation that uses 'edge_weight'", stacklevel=2
+            )
         pending: list[Module] = []
         for at, link in enumerate(self._links):
             module, graph = self[at], (edge_index, edge_weight)[: link.arity - 1]
             if link.arity == 1:
                 pending.append(module)
+            elif self.reorder and has_hooks(module):
+                raise _refusal(module, "hooks on it")
             elif self.reorder and at != last:
                 pending.append(Transform(module))
             else:
@@ -116,10 +124,7 @@ class DecoupledSequential(Module):
             if is_gcn
             else conv._attention_obstacle(x, edge_index, values, False)
         ):
-            raise ValueError(
-                f"DecoupledSequential cannot reorder {type(conv).__name__} because of {reason}. "
-                "Pass reorder=False to keep the layered order"
-            )
+            raise _refusal(conv, reason)
         run = conv._convolve if is_gcn else conv._attend
         return run(x, edge_index, values, hops=self.hops, teleport=self.teleport)
 
@@ -138,3 +143,10 @@ class DecoupledSequential(Module):
             [operator] * (self.hops if self.reorder else 1), z, self.teleport
         )
         return add_bias(out, conv.bias)
+
+
+def _refusal(conv: Module, reason: str) -> ValueError:
+    return ValueError(
+        f"DecoupledSequential cannot reorder {type(conv).__name__} because of {reason}. "
+        "Pass reorder=False to keep the layered order"
+    )

@@ -15,7 +15,6 @@ import torch
 import torch.nn.functional as F
 import torch_geometric.nn as pyg
 from torch import Tensor, nn
-from torch.autograd.function import once_differentiable
 from torch.func import functional_call
 
 from ...distributed import NodeTensor, collectives
@@ -24,6 +23,7 @@ from ...distributed.rules.local import equal_on_all_ranks
 from ...distributed.rules.random import dropout_from
 from ...kernels import memory
 from ...kernels.counter import draw_key
+from ...kernels.dense import refuse_second_derivative
 from ...kernels.matrix import sum_dtype
 from ...propagation.inputs import rows_of
 from ..base import has_hooks
@@ -138,7 +138,7 @@ class _Stretch:
         if norm.training or mean is None:
             mean, variance = self._statistics()
             self.norms += 1
-            if norm.training and norm.running_mean is not None:
+            if norm.training and norm.track_running_stats:
                 _update(norm, mean, variance * (self.rows.total / (self.rows.total - 1)))
         scale, shift = (variance + norm.eps).rsqrt(), torch.zeros_like(mean)
         scale, shift = (
@@ -217,8 +217,8 @@ class _ByBlocks(torch.autograd.Function):
         return out
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        refuse_second_derivative("recompute=True")
         (steps, first, size, out_size), needs = ctx.plan, ctx.needs_input_grad[3:]
         x, *tensors = (
             t.detach().requires_grad_(need)
