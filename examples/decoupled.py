@@ -1,4 +1,4 @@
-"""Trains 8 decoupled GCN layers, with the exchanges of one layer and no stored activations."""
+"""Trains 6 decoupled GCN layers, with the exchanges of one layer and few stored activations."""
 
 from itertools import pairwise
 
@@ -11,10 +11,10 @@ import pyg_neutron as pn
 from gcn import generated, log
 
 data = pn.FeatureSlicedData.from_data(generated())
-modules = []
-for before, after in pairwise([data.num_features, *[32] * 7]):
+modules = [torch.nn.Dropout(0.3)]
+for before, after in pairwise([data.num_features, *[64] * 5]):
     modules += [GCNConv(before, after), BatchNorm(after), torch.nn.ReLU(), torch.nn.Dropout(0.1)]
-model = pn.DecoupledSequential(*modules, GCNConv(32, 5), teleport=0.1, recompute=True)
+model = pn.DecoupledSequential(*modules, GCNConv(64, 5), teleport=0.1, recompute=True)
 model = pn.parallelize(model)
 optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
 
