@@ -37,6 +37,7 @@ def ranks(cores):
     """More ranks of one thread each, and the overlap."""
     case = Case("GCN", "products-like")
     yield from (case._replace(ranks=count) for count in (1, 2, 4))
+    yield case._replace(threads=2)  # What a second core gives without any exchange.
     yield case._replace(ranks=2, overlap=False)
     yield case._replace(ranks=2, chunks=1)
 
