@@ -29,7 +29,7 @@ def gather_for(layer: Module, reason: str, arguments: Any) -> Any:
     """The arguments made whole, once the ranks agree on the graph and the layer's parameters."""
     name, group = type(layer).__name__, group_of(*leaves(arguments))
     if group.size > 1:
-        if not vars(layer).setdefault("_warned", False):
+        if not vars(layer).get("_warned"):
             vars(layer)["_warned"] = True
             warnings.warn(
                 f"{name} cannot divide its work among the ranks because of {reason}. Every rank "

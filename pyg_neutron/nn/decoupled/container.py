@@ -119,13 +119,12 @@ class DecoupledSequential(Module):
         x = self._transform(before, x)
         if not self.reorder:
             return conv(x, edge_index, *weight)
-        if (
-            reason := conv._obstacle(x)
-            if is_gcn
-            else conv._attention_obstacle(x, edge_index, values, False)
-        ):
+        if is_gcn:
+            run, reason = conv._convolve, conv._obstacle(x)
+        else:
+            run, reason = conv._attend, conv._attention_obstacle(x, edge_index, values, False)
+        if reason:
             raise _refusal(conv, reason)
-        run = conv._convolve if is_gcn else conv._attend
         return run(x, edge_index, values, hops=self.hops, teleport=self.teleport)
 
     def _convolve_within(
