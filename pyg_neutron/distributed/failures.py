@@ -80,6 +80,7 @@ class Watch:
         self.over.set()
         self.thread.join(POLL)
         if error is not None:
+            has_failed.set()
             text = "".join(traceback.format_exception_only(error)).strip()[:1000]
             self.post("stopped" if is_consequence(error) else "failed", text)
         elif "MASTER_PORT" not in os.environ or os.getenv("TORCHELASTIC_USE_AGENT_STORE") == "True":
@@ -193,6 +194,7 @@ def explained(error: BaseException) -> BaseException:
 
 
 _watch: Watch | None = None
+has_failed = threading.Event()  # Whether this rank has left its group with an error.
 
 
 def watch() -> Watch:

@@ -177,7 +177,7 @@ def start(store: dist.Store | None = None) -> None:
     if store is None and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
         store = _unused_part(next(dist.rendezvous("env://"))[0], rank, size)
     dist.init_process_group(backend, store=store, rank=rank, world_size=size)
-    atexit.register(_stop)
+    atexit.register(stop)
     Group.join().share(0)  # No rank may leave while another is still connecting to it.
 
 
@@ -203,7 +203,16 @@ def _unused_part(store: dist.Store, rank: int, size: int) -> dist.Store:
     return dist.PrefixStore(name, store)
 
 
-def _stop() -> None:
+def flush() -> None:
+    """Waits for the work that is queued on this rank's GPU."""
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+
+
+def stop() -> None:
+    """Ends the default group. After a failure, the GPU may be in an exchange that never ends."""
     if dist.is_initialized():
+        if not failures.has_failed.is_set():
+            flush()
         dist.destroy_process_group()
     _group.cache_clear()

@@ -1,8 +1,9 @@
 """`launch`: ranks on this host, for notebooks and tests.
 
 The caller cannot be forked, because it may have run torch's thread pool or CUDA. So it starts one
-clean *supervisor*, which imports this package once and forks the ranks. They all form a process
-group of their own, which ends when the caller closes the supervisor's input, or dies.
+clean *supervisor*, which imports this package once and forks the ranks, or spawns them on a host
+with a GPU. They all form a process group of their own, which ends when the caller closes the
+supervisor's input, or dies.
 """
 
 from __future__ import annotations
@@ -188,9 +189,16 @@ def _report(folder: str, rank: int, text: str, error: Any = None) -> None:
     os.replace(Path(folder, str(rank)), Path(folder, f"{rank}.failure"))
 
 
+def _start_method() -> str:
+    """A forked process cannot use CUDA once its parent has started the driver.
+
+    Imports alone can do that, while `torch.cuda.is_initialized()` is still false.
+    """
+    return "fork" if sys.platform == "linux" and torch.cuda.device_count() == 0 else "spawn"
+
+
 def _supervise(folder: str, nprocs: int) -> None:
-    forks = sys.platform == "linux" and not torch.cuda.is_initialized()
-    context: Any = multiprocessing.get_context("fork" if forks else "spawn")
+    context: Any = multiprocessing.get_context(_start_method())
     ranks = [context.Process(target=_run, args=(folder, rank, nprocs)) for rank in range(nprocs)]
     for process in ranks:
         process.start()
@@ -244,7 +252,9 @@ def _run(folder: str, rank: int, nprocs: int) -> None:
         else:  # Pickling a NodeTensor gathers it, so every rank takes part.
             with suppress(Exception), open(os.devnull, "wb") as file:
                 _Pickler(file).dump(result)
+        group.flush()  # An error that a GPU has yet to report is this rank's failure.
         failures.leave()
+        group.stop()
     except BaseException as caught:
         error, trace = failures.explained(caught), caught.__traceback__
         trace = trace and trace.tb_next

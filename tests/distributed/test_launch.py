@@ -1,10 +1,13 @@
 """`launch`, called as a notebook calls it: after torch has run, and again after each failure."""
 
+import atexit
 import io
 import linecache
+import multiprocessing
 import os
 import re
 import signal
+import sys
 import threading
 from contextlib import redirect_stderr, redirect_stdout
 
@@ -135,6 +138,21 @@ def test_cells_travel_output_streams_and_only_loopback_is_used(cell, tmp_path, m
     assert type(out) is torch.Tensor and isinstance(model, cell["Net"])
     assert_same([out, model(data), grad], [expected, expected, reference.conv.lin.weight.grad])
     assert addresses and addresses <= {"127.0.0.1", "::1"}
+
+
+def test_ranks_are_spawned_where_there_is_a_gpu(tmp_path, monkeypatch):
+    """The supervisor finds a GPU, and a forked rank would inherit that belief."""
+    module = sys.modules[pn.launch.__module__]
+    pretends = "import torch; torch.cuda.device_count = lambda: 1; "
+    monkeypatch.setattr(module, "_SUPERVISOR", pretends + module._SUPERVISOR)
+
+    def work():
+        mark = tmp_path / os.environ["RANK"]
+        atexit.register(lambda: mark.write_text(str(torch.distributed.is_initialized())))
+        return type(multiprocessing.current_process()).__name__
+
+    assert pn.launch(work) == "SpawnProcess"
+    assert [(tmp_path / rank).read_text() for rank in "01"] == ["False", "False"]
 
 
 def test_bad_arguments_are_refused_before_a_process_starts():
