@@ -7,20 +7,23 @@ gloo, but as with NCCL nothing arrives before `wait`, and what is being sent mus
 torch cannot forget a device, so `install` is for processes that end with the test.
 """
 
+from contextlib import contextmanager, nullcontext
 from functools import cache
 from types import SimpleNamespace
+from unittest import mock
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch._C import DispatchKey, DispatchKeySet
-from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils._pytree import tree_leaves
 
-from pyg_neutron import kernels
+from pyg_neutron.kernels.cuda import compiler
 
 NAME = "standin"
 aten, CPU = torch.ops.aten, DispatchKeySet(DispatchKey.CPU)
 waits = []  # The operations so far that would have made the host wait for a GPU.
+launches = []  # All operations so far.
 
 _INDEXED = ("index", "index_put_", "_index_put_impl_")  # Their indices may be on the CPU.
 _WAITING = ("_local_scalar_dense", "nonzero", "equal", "masked_select", "_unique2", "bincount")
@@ -82,6 +85,9 @@ def _run(op, *args, **kwargs):
         return x if name == "copy_" or (device and device.type == "cpu") else on_device(x)
 
     inputs, options = _each(unwrap, args), {key: _each(unwrap, x) for key, x in kwargs.items()}
+    launches.append(name)
+    if name in _INDEXED and any(x is not None and x.dtype == torch.bool for x in args[1]):
+        waits.append(name)  # It counts the mask first.
     if name in _INDEXED:
         require_there(op, args[0], args[2:])
     elif mixed and name not in ("copy_", "_to_copy"):
@@ -156,21 +162,34 @@ def _sparse():
 
 
 def _triton():
-    """Triton's interpreter is too slow for this, and is tested against these kernels elsewhere."""
-    attention = kernels.attention
+    """Triton's interpreter is too slow for most uses, so kernels take their forms in torch."""
+    compiler.has_triton = lambda: False
 
-    def hosted(name):
-        def run(*args):
-            require_there(name, args)
-            assert all(x.is_contiguous() for x in tree_leaves(args) if isinstance(x, Tensor))
-            getattr(attention(torch.empty(0)), name)(*tree_map(on_host, args))
+
+@contextmanager
+def triton_kernels():
+    """Launches Triton's kernels, and lists them. Only a fingerprint's are computed."""
+    import triton
+
+    kind = triton.runtime.jit.KernelInterface
+    start = kind.__getitem__
+
+    def interpret(kernel, grid):
+        def run(*args, **options):
+            require_there(kernel.fn.__name__, args)
+            launches.append(kernel.fn.__name__)
+            if kernel.fn.__name__ == "fold_kernel":
+                start(kernel, grid)(*map(on_host, args), **options)
 
         return run
 
-    names = ("attention_forward", "attention_by_target", "attention_by_source")
-    module = SimpleNamespace(**{name: hosted(name) for name in names})
-    kernels.attention = lambda x: module if is_there(x) else attention(x)
-    kernels.cuda.random.has_triton, kernels.cuda.has_triton = lambda: False, lambda: True
+    with (
+        mock.patch.object(compiler, "has_triton", lambda: True),
+        mock.patch.object(kind, "__getitem__", interpret),
+        mock.patch.object(torch.cuda, "device", nullcontext),
+    ):
+        yield
+    assert not compiler.failures
 
 
 class _Exchange:

@@ -1,8 +1,6 @@
 """Small graphs, and comparisons with single-process PyG."""
 
 import copy
-import importlib
-import os
 import random
 import shutil
 from contextlib import contextmanager
@@ -19,6 +17,7 @@ from torch_geometric.typing import WITH_TORCH_SPARSE, SparseTensor
 
 import pyg_neutron as pn
 from pyg_neutron import kernels
+from pyg_neutron.kernels.cuda import compiler
 
 ROOT = Path(__file__).parents[1]
 SHARED_DATA = ROOT.parent / "shared" / "data"
@@ -199,12 +198,16 @@ def traffic():
 
 @contextmanager
 def cuda_code(triton=False):
-    """Sends CPU tensors through the kernels that CUDA tensors take."""
+    """Sends CPU tensors through the kernels that CUDA tensors take.
+
+    These are Triton's, in its slow interpreter, or else their forms in torch's operations.
+    """
     with (
         mock.patch.object(kernels, "backend", lambda x: kernels.cuda),
-        mock.patch.object(kernels.cuda.random, "has_triton", lambda: triton),
+        mock.patch.object(compiler, "has_triton", lambda: triton),
     ):
         yield
+    assert not compiler.failures
 
 
 def randomized(model):
@@ -213,9 +216,3 @@ def randomized(model):
         if name.endswith(("bias", "eps")):
             torch.nn.init.normal_(parameter)
     return model
-
-
-if os.environ.get("TEST_CUDA_CODE"):  # For every test, less the slow interpreter of Triton.
-    _attention = importlib.import_module("pyg_neutron.kernels.cpu.attention")
-    kernels.backend, kernels.attention = lambda x: kernels.cuda, lambda x: _attention
-    kernels.cuda.random.has_triton = lambda: False

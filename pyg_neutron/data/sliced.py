@@ -16,6 +16,7 @@ from torch_geometric.data import Data, HeteroData
 from ..distributed import Group, Layout, NodeTensor, collectives
 from ..distributed.agreement import Agreement, hash_of
 from ..distributed.group import rank_device
+from ..kernels.memory import naming_the_budget
 from ..storage import Budget, parse_bytes
 from .attributes import Place, attributes, check_graphs, describe, divided_places, name_of, ranks_of
 from .budgeting import budget_of, with_budget
@@ -102,7 +103,7 @@ class FeatureSlicedData(_Stored, Data):
                 )
         if budget is not None:  # Before anything moves to a device that is too small for it.
             values = attributes(with_budget(cls._of(values), budget))
-        return cls._of({at: _moved(value, device, ranks) for at, value in values.items()})
+        return cls._of(_all_moved(values, device, ranks))
 
     @classmethod
     def load(
@@ -128,7 +129,7 @@ class FeatureSlicedData(_Stored, Data):
         with Agreement(ranks, "load"):
             budget = None if memory_budget is None else Budget(parse_bytes(memory_budget))
         values, counts = load_values(path, ranks, budget)
-        out = cls._of({at: _moved(value, device, ranks) for at, value in values.items()}, counts)
+        out = cls._of(_all_moved(values, device, ranks), counts)
         for kind, count in counts.items():
             store = out._store if kind is None else out[kind]
             if "x" not in store or len(store.x) != count:
@@ -209,6 +210,13 @@ def _own_rows(x: Tensor, place: Place, group: Group) -> NodeTensor:
     else:
         own = x[rows.own].clone(memory_format=torch.contiguous_format)
     return NodeTensor(own, rows, hash_of(place))
+
+
+def _all_moved(
+    values: dict[Place, Any], device: torch.device | str | int | None, group: Group
+) -> dict[Place, Any]:
+    with Agreement(group, "moving the data"), naming_the_budget():
+        return {at: _moved(value, device, group) for at, value in values.items()}
 
 
 def _moved(value: Any, device: torch.device | str | int | None, group: Group) -> Any:

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 import xxhash
 from torch import Tensor
 
+from ..kernels.digest import imbalance
 from ..storage.arrays import FileArray, ranges, raw, scratch
 from ..storage.external import count_rows, position_dtype, sort_rows
 from .forms import Size, check_ids, check_index
@@ -44,7 +44,7 @@ def sort_graph(
     """Takes `[2, k]` blocks of an `edge_index`, and holds `step` edges in memory at a time."""
     if max(size) > MAX_NODES:
         raise ValueError(f"A graph can have at most {MAX_NODES} nodes (got {max(size)})")
-    edges, count, imbalance = scratch((0, 2), torch.int32, folder), 0, 0
+    edges, count, excess = scratch((0, 2), torch.int32, folder), 0, 0
     state = xxhash.xxh3_64(repr(tuple(size)).encode())
     for block in blocks:
         check_index(block)
@@ -54,7 +54,9 @@ def sort_graph(
             ends = part.t().to("cpu", torch.int32).contiguous()
             edges.write(count, ends)
             state.update(raw(ends))
-            count, imbalance = count + len(ends), (imbalance + _imbalance(ends)) % 2**64
+            count += len(ends)
+            for few in ends.split(1 << 14):  # These stay in cache.
+                excess += int(imbalance(*few.t()))
 
     def side(end: int) -> Side:
         def pairs() -> Iterator[tuple[Tensor, Tensor]]:
@@ -74,21 +76,5 @@ def sort_graph(
             sort_rows(pairs, pointers, col, order, step, folder)
         return Side(rowptr, col, order)
 
-    symmetric = size[0] == size[1] and imbalance == 0
+    symmetric = size[0] == size[1] and excess % 2**64 == 0
     return GraphFiles(size, side(1), None if symmetric else side(0), state.hexdigest())
-
-
-def _imbalance(ends: Tensor) -> int:
-    """The sum of a hash of each edge, less that of its reverse, in 64 bits.
-
-    Over a symmetric graph it is 0, and over another one with a chance of about 2**-64.
-    """
-    total = 0
-    for part in ends.split(1 << 15):  # These stay in cache.
-        keys = part.numpy().view(np.uint64).ravel()
-        for sign, x in ((1, keys.copy()), (-1, (keys << np.uint64(32)) | (keys >> np.uint64(32)))):
-            for factor in (0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB):
-                x *= np.uint64(factor)
-                x ^= x >> np.uint64(31)
-            total += sign * int(x.sum())
-    return total

@@ -12,6 +12,7 @@ from torch_geometric import EdgeIndex
 from torch_geometric.typing import SparseTensor
 
 from .. import kernels
+from ..kernels.memory import preparing
 from .stamp import stamp
 from .topology import MAX_NODES, Topology
 
@@ -166,7 +167,7 @@ def _once(
         _prepared[owner] = (state, {})
     by_size = _prepared[owner][1]
     if size not in by_size:
-        with torch.inference_mode(False):
+        with preparing():
             source, destination = (ids if ids.itemsize >= 4 else ids.int() for ids in ends())
             check_ids(source, size[0])
             check_ids(destination, size[1])

@@ -13,6 +13,7 @@ from torch_geometric.typing import SparseTensor
 from torch_geometric.utils.num_nodes import maybe_num_nodes
 
 from ..kernels.eager import eager
+from ..kernels.memory import preparing
 from .forms import Prepared, Size, check_index, is_matrix, read_edges, read_index
 from .stamp import stamp
 from .topology import Topology
@@ -123,7 +124,8 @@ class Graph(Prepared):
             if (probe := func(sample, *args[1:], **kwargs)) is sample:
                 return graph
             if probe.dtype == graph.dtype:
-                return Graph(graph.prepared(graph._topology.size).to(probe.device))
+                with preparing():
+                    return Graph(graph.prepared(graph._topology.size).to(probe.device))
         return cls.__torch_dispatch__(func, types, args, kwargs)
 
     @classmethod

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from ..kernels.digest import digest
 from ..kernels.matrix import sum_dtype
+from ..kernels.memory import preparing
 from ..storage import blocks_of
 from .forms import Edges
 from .operator import Operator
@@ -32,7 +33,7 @@ def _shared(build: Callable[..., Operator]) -> Callable[..., Operator]:
         key = (build, edges.end, edges.form, None if weight is None else stamp(weight), *options)
         kept = topology.operators.pop(key, None)
         if kept is None:
-            with torch.inference_mode(False):
+            with preparing():
                 if weight is not None:
                     ones = edges.form == "torch.sparse" and bool((weight == 1).all())
                     edges = edges._replace(weight=None if ones else weight.clone())

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from .. import kernels
 from ..kernels.matrix import Matrix, Product, sum_dtype
+from ..kernels.memory import naming_the_budget
 from .stored import StoredTopology
 from .topology import Split, Topology
 
@@ -35,6 +36,7 @@ class Operator:
     col_scale: Tensor | None = None
     diagonal: Tensor | None = None
     _cache: dict[Hashable, Any] = field(default_factory=dict, repr=False, compare=False)
+    cusparse: bool = False  # Whether a GPU takes cuSPARSE in place of the Triton kernels.
 
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "_cache": {}}
@@ -52,6 +54,9 @@ class Operator:
 
     def changed(self, **changes: Any) -> Operator:
         return replace(self, **changes, _cache={})
+
+    def using(self, cusparse: bool) -> Operator:
+        return self if cusparse == self.cusparse else replace(self, cusparse=cusparse)
 
     def scaled(self, factor: Tensor) -> Operator:
         """With row `i` multiplied by the constant `factor[i]`."""
@@ -80,14 +85,18 @@ class Operator:
         key = (self.end, dtype, split)
         if key not in self._cache:
             values, row_scale, col_scale, diagonal = self._weights(dtype)
-            if values is not None:
-                values = self.topology.sort(values, self.end, split)
-            any_order = values is None and split is None
             topology = self.topology
+            if values is not None:
+                with naming_the_budget():
+                    values = topology.sort(values, self.end, split)
+            any_order = values is None and split is None
             rowptr, col = topology.pattern(self.end) if any_order else topology.csr(self.end, split)
+            whole = Matrix(
+                rowptr, col, values, row_scale, col_scale, order=topology.row_order(self.end)
+            )
             count, num_rows = split.num_parts if split else 1, self.shape[0]
             parts = [
-                Matrix(rowptr[part * num_rows :][: num_rows + 1], col, values, row_scale, col_scale)
+                whole._replace(rowptr=rowptr[part * num_rows :][: num_rows + 1])
                 for part in range(count)
             ]
             self._cache[key] = [*parts[:-1], parts[-1]._replace(diagonal=diagonal)]
@@ -100,16 +109,17 @@ class Operator:
 
         With `prescaled`, the caller has applied `col_scale`.
         """
-        key = (self.end, dtype, split, part, rows, prescaled)
+        key = (self.end, dtype, split, part, rows, prescaled, self.cusparse)
         streams = self.topology.budget is not None and not self.requires_grad
         if key not in self._cache and streams and isinstance(self.topology, StoredTopology):
             assert split is None and rows == (0, self.shape[0]) and not prescaled
-            self._cache[key] = self.topology.product(self.end, *self._weights(dtype))
+            weights = self._weights(dtype)
+            self._cache[key] = self.topology.product(self.end, *weights, cusparse=self.cusparse)
         elif key not in self._cache:
             matrix = self._parts(dtype, split)[part].rows(*rows)
             matrix = matrix._replace(col_scale=None) if prescaled else matrix
             lean = self.topology.budget is not None
-            self._cache[key] = kernels.product(matrix._replace(lean=lean))
+            self._cache[key] = kernels.product(matrix._replace(lean=lean, cusparse=self.cusparse))
         return self._cache[key]
 
     def explicit(self) -> Operator:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..kernels.memory import preparing
 from .forms import INTEGERS, Edges
 from .operator import Operator
 from .stamp import stamp
@@ -42,7 +43,7 @@ def relation_operator(edges: Edges, edge_type: Tensor, relations: range, mean: b
         cache.clear()
         cache.update(stamp=state, held=edge_type.detach())
     if (relations, mean) not in cache:
-        with torch.inference_mode(False):
+        with preparing():
             chosen = (edge_type.long() >= relations.start) & (edge_type.long() < relations.stop)
             ends, kind = topology.ends(), edge_type[chosen].long() - relations.start
             source, target = ends[1 - end][chosen].long(), ends[end][chosen].long()
@@ -53,4 +54,5 @@ def relation_operator(edges: Edges, edge_type: Tensor, relations: range, mean: b
                 values = 1 / torch.bincount(pairs)[pairs].double()
             stacked = Topology.build(source * len(relations) + kind, target, size)
             cache[relations, mean] = Operator(stacked, 1, None, values)
+    cache[relations, mean].topology.count_call()
     return cache[relations, mean]

@@ -71,7 +71,7 @@ class StoredTopology(Topology):
         return moved
 
     def _mapped(self, side: Side) -> CSR:
-        with torch.inference_mode(False):
+        with memory.preparing():
             return CSR(side.rowptr.mapped().to(self.device), side.col.mapped().to(self.device))
 
     @cached_property
@@ -88,7 +88,7 @@ class StoredTopology(Topology):
     @cached_property
     def _order(self) -> Tensor | None:  # type: ignore[override]
         order = self.files.by_target.order
-        with torch.inference_mode(False):
+        with memory.preparing():
             return None if order is None else order.mapped().to(self.device)
 
     def pattern(self, end: int) -> CSR:
@@ -161,7 +161,7 @@ class StoredTopology(Topology):
         sort_rows(pairs, pointers, col, order, step, None)
         return Side(rowptr, col, order)
 
-    def product(self, end: int, *weights: Tensor | None) -> Product:
+    def product(self, end: int, *weights: Tensor | None, cusparse: bool = False) -> Product:
         """The SpMM with a `Matrix`'s four weights. The values are in the edges' own order."""
         (values, row_scale, col_scale, diagonal), side = weights, self.side(end)
         extra: list[FileArray] = []
@@ -179,7 +179,9 @@ class StoredTopology(Topology):
                 values = chunk.extra[0] if extra else None
                 part = Matrix(chunk.rowptr, chunk.col, values, row_scale, scale, None, chunk.top)
                 rows = out[chunk.top :][: part.num_rows]
-                kernels.product(part._replace(lean=True, used=used))(x, rows, True)
+                kernels.product(part._replace(lean=True, used=used, cusparse=cusparse))(
+                    x, rows, True
+                )
 
         def multiply(x: Tensor, out: Tensor, adds: bool) -> None:
             out = out if adds else out.zero_()

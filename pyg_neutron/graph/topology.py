@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable
+from contextlib import suppress
 from functools import cached_property
 from typing import Any, NamedTuple, TypeVar
 
@@ -10,11 +11,20 @@ import torch
 from torch import Tensor
 
 from .. import kernels
-from ..kernels.digest import digest
+from ..kernels import memory
+from ..kernels.digest import digest, imbalance
+from ..kernels.matrix import Matrix, RowOrder
 from ..storage import Budget
 
 T = TypeVar("T")
 MAX_NODES = 2**31 - 1
+# On a GPU, rows get an order once a graph this large has served this many calls of a layer. The
+# order costs about as much as it saves in that many calls, and nothing is gained where the features
+# fit the cache.
+ORDER_NODES, ORDER_EDGES, ORDER_CALLS = 1 << 16, 1 << 23, 8
+SMOOTHING_HOPS = 4
+# From this many edges, a GPU tests for symmetry block by block, as a sort takes 32 bytes an edge.
+SYMMETRY_BLOCK = 1 << 22
 
 
 class Split(NamedTuple):
@@ -54,6 +64,7 @@ class Topology:
     budget: Budget | None = None  # With one, products stream the graph from its files.
     is_shared = False  # Whether the ranks of a host share its memory, which a copy would undo.
     outside: Outside | None = None
+    _calls = 0
 
     def __init__(self, size: tuple[int, int], end: int, csr: CSR, order: Tensor | None) -> None:
         self.size, self.num_edges, self.device = size, csr.col.numel(), csr.col.device
@@ -66,11 +77,13 @@ class Topology:
         """Takes ids that are known to lie within `size`."""
         ends = (source, destination)
         end = next((end for end in (1, 0) if bool((ends[end][:-1] <= ends[end][1:]).all())), None)
-        is_sorted, end = end is not None, 1 if end is None else end
-        rowptr, col, order = kernels.compress(
-            ends[end], ends[1 - end], size[end], order=not is_sorted
-        )
-        return cls(size, end, CSR(rowptr, col), order)
+        if end is None:
+            rowptr, col, order = kernels.compress(destination, source, size[1], order=True)
+            return cls(size, 1, CSR(rowptr, col), order)
+        rows = ends[end].contiguous()
+        nodes = torch.arange(size[end] + 1, dtype=rows.dtype, device=rows.device)
+        col = memory.empty(rows.shape, rows, torch.int32).copy_(ends[1 - end])
+        return cls(size, end, CSR(torch.searchsorted(rows, nodes), col), None)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Topology, (self.size, self._end, self._csr, self._order), {"outside": self.outside}
@@ -84,7 +97,7 @@ class Topology:
     def derive(self, key: Hashable, compute: Callable[[], T]) -> T:
         """Computes something once for this graph."""
         if key not in self._derived:
-            with torch.inference_mode(False):  # Training may follow an evaluation.
+            with memory.preparing():
                 self._derived[key] = compute()
         return self._derived[key]
 
@@ -125,11 +138,51 @@ class Topology:
         def compute() -> CSR:
             if end != self._end and split is not None and self.csr(end) is self._csr:
                 return self.csr(self._end, split)
+            if split is None and self._hashes_as_symmetric():
+                return self._csr
             csr = self._sort(end, split, order=False)[0]
             # A sorted undirected graph is its own transpose, and is kept once.
             return self._csr if all(map(torch.equal, csr, self._csr)) else csr
 
         return self.derive(("csr", end, split), compute)
+
+    def _hashes_as_symmetric(self) -> bool:
+        """Whether a large graph on a GPU is its own transpose, entry for entry."""
+        rowptr, col = self._csr
+        large = kernels.backend(col) is kernels.cuda and len(col) >= SYMMETRY_BLOCK
+        if not large or self.size[0] != self.size[1]:
+            return False
+        rows = kernels.expand(rowptr, len(col))
+        ascends = (col[1:] >= col[:-1]).logical_or_(rows[1:] > rows[:-1])
+        blocks = zip(rows.split(SYMMETRY_BLOCK), col.split(SYMMETRY_BLOCK), strict=True)
+        return bool(ascends.all()) and int(torch.stack([imbalance(*b) for b in blocks]).sum()) == 0
+
+    def matrix(self, end: int) -> Matrix:
+        """The `pattern`, for a kernel."""
+        return Matrix(*self.pattern(end), order=self.row_order(end))
+
+    def row_order(self, end: int) -> RowOrder:
+        """Where sources and destinations are the same nodes, one order serves both."""
+        return self.derive(("row order", 1 if self.size[0] == self.size[1] else end), RowOrder)
+
+    def count_call(self) -> None:
+        """Gives the rows an order, once the graph has shown that this will pay."""
+        self._calls += 1
+        large = max(self.size) >= ORDER_NODES and self.num_edges >= ORDER_EDGES
+        if self._calls != ORDER_CALLS + 1 or not large or self.budget is not None:
+            return
+        if kernels.backend(self._csr.col) is not kernels.cuda:
+            return  # A CPU gained at most a quarter, and nothing on two real graphs.
+        if not kernels.cuda.uses_triton("spmm"):
+            return
+        if self.size[0] == self.size[1]:
+            walks = {1: [self._end] * SMOOTHING_HOPS}
+        else:  # From one side to the other, and back.
+            walks = {end: [1 - end, end] * (SMOOTHING_HOPS // 2) for end in (0, 1)}
+        with suppress(torch.OutOfMemoryError), torch.inference_mode(False):  # It is only for speed.
+            for end, walk in walks.items():
+                hops = [self.matrix(side) for side in walk]
+                self.row_order(end).groups = kernels.cuda.row_groups(hops, self.size[1 - walk[0]])
 
     def pattern(self, end: int) -> CSR:
         """`csr(end)` with each row in any order, which is enough for edges without values."""

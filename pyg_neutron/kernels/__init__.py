@@ -28,8 +28,13 @@ def readable(x: Tensor) -> Tensor:
     return backend(x).readable(x)
 
 
+def result_dtype(x: Tensor, dtype: torch.dtype) -> torch.dtype:
+    """What kernels on `x` write for a result of `dtype`. On a GPU, they round it themselves."""
+    return sum_dtype(dtype) if backend(x) is cpu else dtype
+
+
 def product(a: Matrix) -> Product:
-    """Prepares an SpMM. Its `x` must be `readable`; `out` and `a` have `x`'s `sum_dtype`."""
+    """Prepares an SpMM of a `readable` x into a `result_dtype`. `a` has the `sum_dtype` of x."""
     return backend(a.col).product(a)
 
 
@@ -70,34 +75,32 @@ def expand(rowptr: Tensor, count: int) -> Tensor:
     return backend(rowptr).expand(rowptr, count)
 
 
-def maximum(rowptr: Tensor, col: Tensor, x: Tensor) -> Tensor:
+def maximum(a: Matrix, x: Tensor) -> Tensor:
     """The largest of the `readable` rows that each row's entries name, or 0 if there are none."""
-    out = memory.empty((rowptr.numel() - 1, x.size(1)), x, sum_dtype(x.dtype))
-    backend(x).maximum(rowptr, col, x, out)
+    out = memory.empty((a.num_rows, x.size(1)), x, result_dtype(x, x.dtype))
+    backend(x).maximum(a, x, out)
     return out
 
 
-def sum_ties(
-    rowptr: Tensor, col: Tensor, own: Tensor, other: Tensor, weight: Tensor | None = None
-) -> Tensor:
+def sum_ties(a: Matrix, own: Tensor, other: Tensor, weight: Tensor | None = None) -> Tensor:
     """For each row `i`, the sum of `weight[j] * (own[i] == other[j])` over its entries `j`."""
     out = memory.empty(own.shape, own, sum_dtype(own.dtype))
-    backend(own).sum_ties(rowptr, col, own, other, weight, out)
+    backend(own).sum_ties(a, own, other, weight, out)
     return out
-
-
-def has_attention(x: Tensor) -> bool:
-    return backend(x) is cpu or cuda.has_triton()
 
 
 def attention(x: Tensor) -> ModuleType:
-    """The attention kernels for `x`'s device. Triton is imported only when it is needed."""
+    """The kernels for `x`'s device that run attention in phases, with a weight for each edge.
+
+    They work on the rows of their matrix, which may be a range. Inputs on nodes have all rows, and
+    results only those of the range.
+    """
     return import_module(".attention", backend(x).__name__)
 
 
 def dropout(x: Tensor, p: float, key: Key, start: int) -> Tensor:
     """Dropout of the elements that stand at positions `start`, `start + 1`, ... of a tensor."""
-    out = memory.empty(x.shape, x, sum_dtype(x.dtype))
+    out = memory.empty(x.shape, x, result_dtype(x, x.dtype))
     backend(x).dropout(key, start, p, readable(x.reshape(-1)), out.view(-1))
     return out.to(x.dtype)
 

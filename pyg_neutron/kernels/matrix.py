@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
@@ -15,6 +16,16 @@ Product = Callable[[Tensor, Tensor, bool], None]
 def sum_dtype(dtype: torch.dtype) -> torch.dtype:
     """The type that sums are kept in: never narrower than float32."""
     return torch.float64 if dtype == torch.float64 else torch.float32
+
+
+@dataclass(eq=False)
+class RowOrder:
+    """A GPU visits rows of one group together. That keeps their neighbours in its cache.
+
+    The owner of a graph fills this in when it sees fit, for all the matrices that it has made.
+    """
+
+    groups: Tensor | None = None  # A number for each row.
 
 
 class Matrix(NamedTuple):
@@ -35,6 +46,8 @@ class Matrix(NamedTuple):
     first_row: int = 0
     lean: bool = False  # Products take no memory for speed beyond a cache line of columns.
     used: Tensor | None = None  # If it is known, which rows of `x` are not all zeros.
+    order: RowOrder | None = None
+    cusparse: bool = False  # Whether a GPU takes cuSPARSE in place of the Triton kernels.
 
     @property
     def num_rows(self) -> int:

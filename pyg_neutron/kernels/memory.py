@@ -4,13 +4,36 @@ import ctypes
 import math
 import mmap
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
 
 HUGE_PAGE = 2 << 20
 _libc = ctypes.CDLL(None) if sys.platform == "linux" else None
+
+
+@contextmanager
+def naming_the_budget() -> Iterator[None]:
+    """Says what to do about a GPU that is too small for a graph."""
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        if "memory_budget" in str(error):
+            raise
+        raise torch.OutOfMemoryError(
+            "The GPU ran out of memory while a graph was prepared. Pass a memory_budget to "
+            "FeatureSlicedData.from_data or load (for the commands, --memory-budget), and the "
+            f"graph is sorted on the host and streamed. torch reports: {error}"
+        ) from error
+
+
+@contextmanager
+def preparing() -> Iterator[None]:
+    """For code that derives something from a graph. Training may use what an evaluation made."""
+    with naming_the_budget(), torch.inference_mode(False):
+        yield
 
 
 def are_aliases(a: Tensor, b: Tensor) -> bool:

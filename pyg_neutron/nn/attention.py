@@ -57,8 +57,6 @@ class TPAttention(TPLayer):
     def _attention_obstacle(
         self, x: Any, graph: Any, edge_attr: Any, with_weights: Any
     ) -> str | None:
-        if not kernels.has_attention(as_pair(x)[0]):
-            return "the lack of Triton"
         if is_matrix(graph) and (with_weights or self.lin_edge is not None):
             return "a sparse matrix together with 'edge_dim' or 'return_attention_weights'"
         if reason := self._obstacle(x):
@@ -128,23 +126,25 @@ class TPAttention(TPLayer):
                 agreement.require(part._facts(role) if isinstance(part, NodeTensor) else {})
 
         (sources, own_value), (targets, own_target) = rows_of(value), rows_of(target)
-        keys = Keys(
-            rows_of(source)[1], own_target, collectives.replicate(att, group), self.negative_slope
-        )
-        edge_term = None
-        if features is not None and edge_weight is not None:
-            edge_term = (features, collectives.replicate(edge_weight, group))
+        att = collectives.replicate(att, group)
+        keys = Keys(rows_of(source)[1], own_target, att, float(self.negative_slope))
+        if edge_weight is not None:
+            weight = collectives.replicate(edge_weight, group)
+            keys = keys._replace(features=None if streams else features, weight=weight)
         dtype = torch.promote_types(value.dtype, att.dtype)
         attention = (StreamedAttention if streams else Attention)(
-            graph, sources, targets, keys, own_value, edge_term, dropout, inputs.placement
+            graph, sources, targets, keys, own_value, dropout, inputs.placement
         )
         out, alpha = attention.run(dtype, hops, teleport, bool(with_weights))
 
         out = out.flatten(1) if self.concat or self.heads == 1 else out.mean(1)
         out = NodeTensor(out, targets, value._history) if isinstance(value, NodeTensor) else out
         if self.res is not None and inputs.x_dst is not None:
-            out = out + transform(self.res, inputs.x_dst)
-        out = add_bias(out if hops else out.clone(), self.bias)
+            out = add_bias(out + transform(self.res, inputs.x_dst), self.bias)
+        elif hops and kernels.backend(own_value) is kernels.cpu:
+            out = add_bias(out, self.bias)
+        else:  # The caller may write to the result, but backward reads `out`.
+            out = out.clone() if self.bias is None else out + self.bias
         if alpha is None:
             return out
         listed = torch.empty_like(alpha).index_put(

@@ -19,7 +19,7 @@ from ..graph.attention import attention_graph
 from ..kernels.dense import linear, relu
 from ..kernels.keys import Keys
 from ..propagation import propagate
-from ..propagation.fused import fused
+from ..propagation.attend import attend
 from ..propagation.inputs import ALONE
 
 # The largest probe: well past the caches, and done in a few seconds.
@@ -129,7 +129,7 @@ def probe(
             x.neg_,
             lambda: propagate(narrow, graph),
             both_ways(
-                lambda value, keys, att: fused(scored, Keys(value, keys, att, 0.2), True, value),
+                lambda value, keys, att: attend(scored, Keys(value, keys, att, 0.2), value, None),
                 *(random(count, 2, 16), random(count, 2, 16), random(2, 16)),
             ),
             lambda: collectives.to_rows(collectives.to_columns(narrow, own, columns), own, columns),

@@ -21,12 +21,13 @@ from torch import Tensor
 
 from ..distributed import Layout, collectives
 from ..distributed.placement import Placement
-from ..distributed.rules.random import dropout_from, shared_key
 from ..graph.attention import AttentionGraph
-from ..kernels.keys import Keys
+from ..kernels.counter import draw_key
+from ..kernels.keys import EdgeDropout, Keys
 from ..kernels.matrix import sum_dtype
 from ..kernels.spans import span
-from .fused import fused, scores_with_features
+from .attend import attend, dropped, widened
+from .fused import fused
 
 
 @dataclass
@@ -38,7 +39,6 @@ class Attention:
     targets: Layout
     keys: Keys
     value: Tensor  # [sources, heads, channels]
-    edge_features: tuple[Tensor, Tensor] | None  # See `scores_with_features`.
     dropout: float
     placement: Placement | None = None
 
@@ -55,24 +55,22 @@ class Attention:
     ) -> tuple[Tensor, Tensor | None]:
         """The sums as `[n, heads, channels]` and, if asked for, the whole `[E, heads]` weights."""
         value = self._columns(self.value, self.sources)
-        dropping = self.dropout > 0
-        if self.by_heads and hops == 1 and not (dropping or with_weights or teleport):
-            z = self._fused(self.graph, self._scores(value), True, value)
+        heads, dropout = self._even(self.heads), self._dropout()
+        if self.by_heads and hops == 1 and not (with_weights or teleport):
+            keys = self._keys(value)
+            if self.idle:
+                z = _nothing((self.graph.num_targets, *value.shape[1:]), keys, value)
+            else:
+                with span("P"):
+                    z = attend(self.graph, keys, value, dropout)
             return self._rows(z.to(dtype)), None
 
-        alpha = (
-            self._fused(self.graph, self._scores(value), True)
-            if self.by_heads
-            else self._shared_weights(value)
-        )
-        heads = self._even(self.heads)
-        if dropping:  # Positions run through each head in turn, so any layout has one mask.
-            start = heads.own.start * self.graph.num_edges if self.by_heads else 0
-            alpha = (
-                dropout_from(alpha.t(), self.dropout, shared_key(self.group), start)
-                .t()
-                .contiguous()
-            )
+        if self.by_heads:
+            keys, value = widened(self._keys(value), value)
+            alpha = self._weights(self.graph, keys, dropout)
+        else:
+            value = value.to(self.wide)
+            alpha = self._shared_weights(value, dropout)
         z = value
         for _ in range(hops):
             z = self._fused(self.graph, alpha, False, z)
@@ -87,6 +85,20 @@ class Attention:
     def _even(self, total: int) -> Layout:
         return Layout.even(self.group, total, self.workers)
 
+    def _dropout(self) -> EdgeDropout | None:
+        """Each weight is dropped by one rank alone, so the ranks need not share their key."""
+        if self.dropout == 0:
+            return None
+        first_head = self._even(self.heads).own.start if self.by_heads else 0
+        count = self.graph.num_edges
+        return EdgeDropout(self.dropout, draw_key(), first_head * count, count)
+
+    def _weights(
+        self, graph: AttentionGraph, scores: Keys | Tensor, dropout: EdgeDropout | None
+    ) -> Tensor:
+        alpha = self._fused(graph, scores, True)
+        return alpha if dropout is None else dropped(alpha, dropout)
+
     def _fused(
         self,
         graph: AttentionGraph,
@@ -100,14 +112,6 @@ class Attention:
         with span("P"):
             return fused(graph, scores, softmax, value)
 
-    def _with_features(
-        self, graph: AttentionGraph, keys: Keys, features: Tensor, weight: Tensor
-    ) -> Tensor:
-        if self.idle:
-            return _nothing((0, self.heads), keys, features, weight)
-        with span("P"):
-            return scores_with_features(graph, keys, features.to(self.wide), weight.to(self.wide))
-
     def _layout(self, channels: int) -> Layout:
         if self.by_heads:
             return self._even(self.heads).times(channels)
@@ -117,9 +121,9 @@ class Attention:
         """`[n, heads, channels]` to this rank's heads or channels of all nodes."""
         columns = self._layout(x.size(2))
         if not self.by_heads:
-            return collectives.to_columns(x, rows, columns).to(self.wide)
+            return collectives.to_columns(x, rows, columns)
         own = collectives.to_columns(x.flatten(1), rows, columns)
-        return own.unflatten(1, (self._even(self.heads).count, x.size(2))).to(self.wide)
+        return own.unflatten(1, (self._even(self.heads).count, x.size(2)))
 
     def _rows(self, x: Tensor) -> Tensor:
         x = x.flatten(1) if self.by_heads else x
@@ -131,37 +135,34 @@ class Attention:
         own = self._even(x.size(0 if self.by_heads else 1)).own
         return (x[own] if self.by_heads else x[:, own]).to(self.wide)
 
-    def _scores(self, value: Tensor) -> Keys | Tensor:
-        """All edges' scores on this rank's heads or channels, or the keys that give them."""
+    def _keys(self, value: Tensor) -> Keys:
+        """All nodes' keys on this rank's heads or channels, of which `value` has the values."""
         given = self.keys
         source = value if given.source is self.value else self._columns(given.source, self.sources)
         target = (
             source if given.target is given.source else self._columns(given.target, self.targets)
         )
-        keys = Keys(source, target, self._own(given.att), given.slope)
-        if self.edge_features is None:
-            return keys
-        features, weight = self.edge_features
-        return self._with_features(self.graph, keys, features, self._own(weight))
+        weight = None if given.weight is None else self._own(given.weight)
+        return given._replace(source=source, target=target, att=self._own(given.att), weight=weight)
 
-    def _shared_weights(self, value: Tensor) -> Tensor:
+    def _shared_weights(self, value: Tensor, dropout: EdgeDropout | None) -> Tensor:
         graph, given, workers = self.graph, self.keys, self.workers
         nodes, edges, part = self._ranges()
         scores: Keys | Tensor
         # For each head, one scheme moves a score for each edge, the other each source's key.
         few_edges = edges.total <= graph.num_sources * given.att.size(1)
         if self.scheme == "channels" or (self.scheme == "auto" and few_edges):
-            partial = self._scores(value)
-            partial = self._fused(graph, partial, False) if isinstance(partial, Keys) else partial
+            partial = self._fused(graph, widened(self._keys(value), value)[0], False)
             scores = collectives.scatter_sum(partial, edges, workers)
         else:
-            source = collectives.share(given.source, self.sources, workers).to(self.wide)
-            target = collectives.move_rows(given.target, self.targets, nodes).to(self.wide)
-            scores = Keys(source, target, given.att.to(self.wide), given.slope)
-            if self.edge_features is not None:
-                features, weight = self.edge_features
-                scores = self._with_features(part, scores, features[edges.own], weight)
-        return collectives.share(self._fused(part, scores, True), edges, workers)
+            scores = given._replace(
+                source=collectives.share(given.source, self.sources, workers),
+                target=collectives.move_rows(given.target, self.targets, nodes),
+                features=None if given.features is None else given.features[edges.own],
+            ).mapped(lambda x: x.to(self.wide))
+        if dropout is not None:
+            dropout = dropout._replace(start=edges.own.start)
+        return collectives.share(self._weights(part, scores, dropout), edges, workers)
 
     def _ranges(self) -> tuple[Layout, Layout, AttentionGraph]:
         """The targets whose softmax each rank takes, their edges, and this rank's graph of them."""
@@ -176,5 +177,5 @@ class Attention:
 
 def _nothing(shape: tuple[int, ...], *inputs: Keys | Tensor | None) -> Tensor:
     """An empty tensor, through which backward reaches the inputs as it does on working ranks."""
-    tensors = [x for item in inputs for x in (item[:3] if isinstance(item, Keys) else [item])]
+    tensors = [x for item in inputs for x in (item.tensors() if isinstance(item, Keys) else [item])]
     return torch.stack([x.sum() * 0 for x in tensors if x is not None]).sum().expand(shape)

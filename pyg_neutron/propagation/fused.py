@@ -1,15 +1,13 @@
-"""Attention on one rank, differentiable: scores, softmax and weighted sum, or some of them.
+"""Attention on one rank in differentiable phases: any of scores, softmax and weighted sum.
 
 Nothing wider than `[E, heads]` is built. Backward keeps the weights and recomputes the rest.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from .. import kernels
@@ -18,7 +16,7 @@ from ..kernels import memory
 from ..kernels.dense import refuse_second_derivative
 from ..kernels.keys import Keys
 
-BLOCK = 1 << 20  # Elements of a block of edges by channels.
+BLOCK = 1 << 20  # Elements of a block of nodes by channels, which stays in a CPU's cache.
 
 
 def fused(
@@ -29,7 +27,10 @@ def fused(
     Returns those weights or, given a `[sources, heads, channels]` value, its weighted sums.
     All tensors are float32, or all float64.
     """
-    edge, keys = (None, scores) if isinstance(scores, Keys) else (scores, (None,) * 4)
+    if isinstance(scores, Keys) and scores.features is not None:
+        given = _WithFeatures.apply(graph, *scores.mapped(Tensor.contiguous))
+        return fused(graph, given, softmax, value) if softmax or value is not None else given
+    edge, keys = (None, scores[:4]) if isinstance(scores, Keys) else (scores, (None,) * 4)
     return _Fused.apply(graph, softmax, edge, value, *keys)
 
 
@@ -63,7 +64,7 @@ class _Fused(torch.autograd.Function):
         if value is not None:
             out = memory.empty((graph.num_targets, *value.shape[1:]), value)
         run = kernels.attention(edge).attention_forward
-        run(*graph.csr, edge, keys, softmax, _dense(value), _dense(out))
+        run(graph.matrix, edge, keys, softmax, _dense(value), _dense(out))
         ctx.graph, ctx.softmax, ctx.slope, ctx.shared = graph, softmax, slope, value is source
         ctx.save_for_backward(
             edge if softmax or value is not None else None, value, source, target, att
@@ -86,7 +87,7 @@ class _Fused(torch.autograd.Function):
         of_target, of_source, of_value = _like(target), _like(source), _like(value)
         weights = alpha if ctx.softmax else None
         module.attention_by_target(
-            *graph.csr, weights, grad, keys, _dense(of_target), _dense(value), of_out
+            graph.matrix, weights, grad, keys, _dense(of_target), _dense(value), of_out
         )
         if keys is not None or of_out is not None:
             results = (_dense(of_source), of_out, _dense(of_value))
@@ -94,8 +95,10 @@ class _Fused(torch.autograd.Function):
         if att is None:
             return None, None, grad, of_value, None, None, None, None
 
-        of_att, rows = torch.zeros_like(att), max(1, BLOCK // max(1, att.numel()))
+        of_att = torch.zeros_like(att)
         for x, gated in ((source, of_source), (target, of_target)):
+            # A GPU needs few launches, and takes quarters only to bound the product's memory.
+            rows = max(1, BLOCK // max(1, att.numel()) if x.is_cpu else -(-len(x) // 4))
             for part, gated_part in zip(x.split(rows), gated.split(rows), strict=True):
                 of_att += (part * gated_part).sum(0)
                 gated_part.mul_(att)
@@ -104,63 +107,28 @@ class _Fused(torch.autograd.Function):
         return None, None, None, of_value, of_source, of_target, of_att, None
 
 
-def scores_with_features(
-    graph: AttentionGraph, keys: Keys, features: Tensor, weight: Tensor
-) -> Tensor:
-    """Scores with `weight @ features[e]` added inside the ReLU, over blocks of edges.
-
-    `features` is `[E, edge_dim]` and `weight` is `[heads, channels, edge_dim]`.
-    """
-    return _WithFeatures.apply(graph, keys.slope, *keys[:3], features, weight)
-
-
-def _blocks(graph: AttentionGraph, width: int) -> Iterator[tuple[slice, Tensor, Tensor]]:
-    step, targets = max(1, BLOCK // max(1, width)), graph.targets()
-    for at in range(0, graph.num_edges, step):
-        part = slice(at, at + step)
-        yield part, graph.csr.col[part].long(), targets[part].long()
-
-
-def _summed(
-    source: Tensor, target: Tensor, features: Tensor, weight: Tensor, j: Tensor, i: Tensor
-) -> Tensor:
-    z = F.linear(features, weight.flatten(0, 1)).view(len(j), *weight.shape[:2])
-    return z.add_(source.index_select(0, j)).add_(target.index_select(0, i))
-
-
 class _WithFeatures(torch.autograd.Function):
+    """The scores of `Keys` that have edge features."""
+
     @staticmethod
-    def forward(ctx: Any, graph: AttentionGraph, slope: float, *tensors: Tensor) -> Tensor:
-        ctx.graph, ctx.slope = graph, slope
-        ctx.save_for_backward(*tensors)
-        source, target, att, features, weight = tensors
-        scores = memory.empty((graph.num_edges, att.size(0)), att)
-        with torch.autocast(att.device.type, enabled=False):
-            for part, j, i in _blocks(graph, att.numel()):
-                z = _summed(source, target, features[part], weight, j, i)
-                scores[part] = F.leaky_relu_(z, slope).mul_(att).sum(-1)
+    def forward(ctx: Any, graph: AttentionGraph, *fields: Any) -> Tensor:
+        keys = Keys(*fields)
+        ctx.graph, ctx.slope = graph, keys.slope
+        ctx.save_for_backward(*keys.tensors())
+        scores = memory.empty((graph.num_edges, keys.att.size(0)), keys.att)
+        if keys.att.numel() == 0:  # This rank has no channels.
+            return scores.zero_()
+        kernels.attention(scores).score_edges(graph.matrix, keys, scores)
         return scores
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         refuse_second_derivative("Attention")
         source, target, att, features, weight = ctx.saved_tensors
-        of_source, of_target, of_att, of_weight = map(
-            torch.zeros_like, (source, target, att, weight)
-        )
-        of_features = torch.empty_like(features) if ctx.needs_input_grad[5] else None
-        with torch.autocast(att.device.type, enabled=False):
-            for part, j, i in _blocks(ctx.graph, att.numel()):
-                z, of_score = (
-                    _summed(source, target, features[part], weight, j, i),
-                    grad[part, :, None],
-                )
-                gated = torch.where(z > 0, of_score, of_score * ctx.slope)
-                of_att += z.mul_(gated).sum(0)
-                of_z = gated.mul_(att)
-                of_source.index_add_(0, j, of_z)
-                of_target.index_add_(0, i, of_z)
-                of_weight += (of_z.flatten(1).t() @ features[part]).view(weight.shape)
-                if of_features is not None:
-                    of_features[part] = of_z.flatten(1) @ weight.flatten(0, 1)
-        return None, None, of_source, of_target, of_att, of_features, of_weight
+        if att.numel() == 0:
+            found = list(map(torch.zeros_like, (source, target, att, features, weight)))
+        else:
+            keys = Keys(source, target, att, ctx.slope, features, weight)
+            run = kernels.attention(grad).score_gradients
+            found = run(ctx.graph.matrix, lambda: ctx.graph.transposed, keys, grad.contiguous())
+        return None, *found[:3], None, *found[3:]

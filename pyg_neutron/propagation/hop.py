@@ -65,6 +65,8 @@ class _Hop(torch.autograd.Function):
         if needs_x:
             keep = needs_start or needs_values or needs_diagonal
             dtype = torch.float64 if grad.dtype == torch.float64 else ctx.dtype
+            if dtype.itemsize == 2 and not keep and kernels.backend(grad) is kernels.cuda:
+                grad = grad.to(dtype)  # Half the bytes for each edge. PyG rounds each message too.
             of_x, grad = hop(adjoint, grad, of_columns, to_rows, from_rows, dtype, keep)
         else:
             of_x = None
@@ -99,13 +101,15 @@ class _Sampled(torch.autograd.Function):
     def forward(ctx: Any, left: Tensor, right: Tensor, pipeline: Pipeline) -> Tensor:
         ctx.pipeline, operator = pipeline, pipeline.operator
         ctx.save_for_backward(left, right)
-        pattern = Matrix(*operator.topology.csr(operator.end))
-        return operator.topology.unsort(kernels.sddmm(pattern, left, right), operator.end)
+        topology, end = operator.topology, operator.end
+        a = Matrix(*topology.csr(end), order=topology.row_order(end), cusparse=operator.cusparse)
+        return topology.unsort(kernels.sddmm(a, left, right), end)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
         left, right = ctx.saved_tensors
-        operator = Operator(ctx.pipeline.operator.topology, ctx.pipeline.operator.end, values=grad)
+        given = ctx.pipeline.operator
+        operator = Operator(given.topology, given.end, values=grad, cusparse=given.cusparse)
         pipeline = replace(ctx.pipeline, operator=operator)
         return (
             hop(pipeline, right, None, False, False, left.dtype)[0],

@@ -78,6 +78,7 @@ class Inputs:
             edges = edges or read_edges(graph, weight, sizes, flow)
             if edges.topology.device != x.device:
                 raise ValueError(f"The graph is on {edges.topology.device}, 'x' on {x.device}")
+            edges.topology.count_call()
             weight = edges.weight
             shared = [*self.parameters, *([] if weight is None else [weight])]
             if group.size > 1:

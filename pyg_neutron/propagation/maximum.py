@@ -18,7 +18,7 @@ class Maximum(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, edges: Edges) -> Tensor:
         x, ctx.edges = kernels.readable(x), edges
-        out = kernels.maximum(*edges.topology.csr(edges.end), x)
+        out = kernels.maximum(edges.topology.matrix(edges.end), x)
         ctx.save_for_backward(x, out)
         return out
 
@@ -27,7 +27,6 @@ class Maximum(torch.autograd.Function):
         refuse_second_derivative("The maximum over neighbours")
         (x, out), topology, end = ctx.saved_tensors, ctx.edges.topology, ctx.edges.end
         # Equal values share the gradient. PyG's `scatter` also counts the zero that it starts from.
-        forward, backward = topology.csr(end), topology.csr(1 - end)
-        ties = kernels.sum_ties(forward.rowptr, forward.col, out, x).add_(out == 0)
+        ties = kernels.sum_ties(topology.matrix(end), out, x).add_(out == 0)
         share = torch.div(grad, ties, out=ties)
-        return kernels.sum_ties(backward.rowptr, backward.col, x, out, share), None
+        return kernels.sum_ties(topology.matrix(1 - end), x, out, share), None

@@ -119,8 +119,10 @@ class Pipeline:
         products = {
             key: self.operator.product(wide, split, *key, scale is not None) for key in needed
         }
+        adds = start is not None or last > 0 or self.operator.topology.budget is not None
+        written = wide if adds else kernels.result_dtype(x, dtype)
         outs = {
-            at: memory.empty((bottom - top, self.columns.count), x, wide)
+            at: memory.empty((bottom - top, self.columns.count), x, written)
             for at, (top, bottom) in enumerate(blocks)
         }
         if start is not None:

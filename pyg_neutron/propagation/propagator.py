@@ -27,6 +27,7 @@ from .placed import require_edges
 SMALL = 1 << 20
 CHUNKS = 2
 REDUCTIONS = ("sum", "add", "mean", "max", "min")
+BACKENDS = ("auto", "cusparse")
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,7 @@ class ChunkedPropagator:
 
     One chunk's exchange is in flight while another is computed, forward and backward. The
     settings change the speed and the rounding only. Each `TP*` layer has one, as `propagator`.
-    Under a `task` or `hybrid` plan, the plan's settings count instead.
+    Under a `task` or `hybrid` plan, the plan's settings count instead, apart from `backend`.
 
     Args:
         num_chunks: In how many pieces a result travels to each rank. With 1, there is a single
@@ -46,12 +47,16 @@ class ChunkedPropagator:
             which is as large as that input.
         exchange_dtype: `torch.bfloat16` halves the bytes that float32 sums and means exchange, and
             rounds them to 3 digits.
+        backend: What runs sums, means and their gradients on a GPU. `"auto"` takes this package's
+            Triton kernels, or cuSPARSE where there is no Triton. `"cusparse"` always takes
+            cuSPARSE. A CPU ignores it.
     """
 
     num_chunks: int | None = None
     overlap: bool = True
     reuse: bool = True
     exchange_dtype: torch.dtype | None = None
+    backend: str = "auto"
 
     def __post_init__(self) -> None:
         chunks = self.num_chunks
@@ -60,6 +65,10 @@ class ChunkedPropagator:
         if self.exchange_dtype not in (None, torch.bfloat16):
             raise ValueError(
                 f"'exchange_dtype' must be None or torch.bfloat16 (got {self.exchange_dtype!r})"
+            )
+        if self.backend not in BACKENDS:
+            raise ValueError(
+                f"'backend' must be one of {', '.join(BACKENDS)} (got {self.backend!r})"
             )
 
     @eager
@@ -74,6 +83,9 @@ class ChunkedPropagator:
         if given is not None and (edges.form == "edge_index" or not bool((given == 1).all())):
             raise ValueError(f"reduce={reduce!r} takes no edge weights")
         return self._reduce(edges, x, reduce)
+
+    def _on_backend(self, operator: Operator) -> Operator:
+        return operator.using(cusparse=self.backend == "cusparse")
 
     def _reduce(self, edges: Edges, x: Tensor, reduce: Any, like: Tensor | None = None) -> Tensor:
         """The result's rows are divided as those of `like`, if it is a `NodeTensor`."""
@@ -107,9 +119,10 @@ class ChunkedPropagator:
         settings = (1 if budget else self.num_chunks or (1 if small else CHUNKS), self.overlap)
         if sides.sources.placement:  # The ring is for ranks that each have rows and columns.
             settings = (1, False)
+        ready = {id(operator): self._on_backend(operator) for operator in hops}
         if teleport:
-            scaled = {id(operator): operator.times(1 - teleport) for operator in hops}
-            hops = [scaled[id(operator)] for operator in hops]
+            ready = {key: operator.times(1 - teleport) for key, operator in ready.items()}
+        hops = [ready[id(operator)] for operator in hops]
 
         def run(hops: Sequence[Operator], x: Tensor, sources: Layout, targets: Layout) -> Tensor:
             columns = sources.columns(x.size(1))

@@ -17,7 +17,7 @@ from torch_geometric.utils import add_self_loops
 from .. import kernels
 from ..distributed import collectives
 from ..distributed.agreement import Agreement
-from ..distributed.rules.random import dropout_from, shared_key
+from ..distributed.rules.random import shared_key
 from ..graph import Edges
 from ..graph.attention import AttentionGraph
 from ..graph.files import Side
@@ -26,11 +26,12 @@ from ..graph.stored import CPU, StoredTopology
 from ..graph.topology import CSR
 from ..kernels import memory
 from ..kernels.dense import refuse_second_derivative
-from ..kernels.keys import Keys
+from ..kernels.keys import EdgeDropout, Keys
 from ..storage import FileArray, scratch
 from ..storage.external import ENTRY_BYTES
+from .attend import attend, dropped, widened
 from .attention import Attention
-from .fused import fused, scores_with_features
+from .fused import fused
 
 NODE_COPIES = 7  # Besides its inputs: the sums, their gradient, and those of the inputs twice.
 
@@ -108,40 +109,37 @@ def _with_loops(
 
 @dataclass
 class StreamedAttention(Attention):
-    """`edge_features` has only the map of the features. They come with the graph's parts."""
+    """The `keys` have only the `weight` of any edge features. These come with the graph's parts."""
 
     def run(
         self, dtype: torch.dtype, hops: int, teleport: float, with_weights: bool
     ) -> tuple[Tensor, None]:
         graph: Any = self.graph
-        group, given, step = self.group, self.keys, self._step(hops)
+        group, step = self.group, self._step(hops)
         value = self._columns(self.value, self.sources)
-        source = value if given.source is self.value else self._columns(given.source, self.sources)
-        same = given.target is given.source
-        target = source if same else self._columns(given.target, self.targets)
-        weights = [given.att, *([] if self.edge_features is None else self.edge_features[1:])]
+        keys, value = widened(self._keys(value), value)
+        weights = [keys.att, *([] if keys.weight is None else [keys.weight])]
         key = shared_key(group) if self.dropout > 0 else None
         first_head = group.rank * value.size(1) if self.by_heads else 0
 
-        def attend(part: Part, target: Tensor, z: Tensor, source: Tensor, *own: Tensor) -> Tensor:
-            scores: Any = Keys(source, target, own[0], given.slope)
-            if part.features is not None:
-                features = part.features.to(self.wide)
-                scores = scores_with_features(part.graph, scores, features, own[1])
-            if not self.by_heads:
-                scores = fused(part.graph, scores, False) if isinstance(scores, Keys) else scores
-                scores = collectives.replicate(collectives.sum_ranks(scores, group), group)
-            if key is None:
+        def on_part(part: Part, target: Tensor, z: Tensor, source: Tensor, *own: Tensor) -> Tensor:
+            features = None if part.features is None else part.features.to(self.wide)
+            keys = Keys(source, target, own[0], self.keys.slope, features, *own[1:])
+            start = first_head * graph.num_edges + part.start
+            dropout = key and EdgeDropout(self.dropout, key, start, graph.num_edges)
+            if self.by_heads:
+                return attend(part.graph, keys, z, dropout)
+            scores = collectives.sum_ranks(fused(part.graph, keys, False), group)
+            scores = collectives.replicate(scores, group)
+            if dropout is None:
                 return fused(part.graph, scores, True, z)
-            heads = [
-                dropout_from(head, self.dropout, key, at * graph.num_edges + part.start)
-                for at, head in enumerate(fused(part.graph, scores, True).unbind(1), first_head)
-            ]
-            return fused(part.graph, torch.stack(heads, 1), False, z)
+            return fused(part.graph, dropped(fused(part.graph, scores, True), dropout), False, z)
 
-        z, own = value, [self._own(weight) for weight in weights]
+        z = value
         for _ in range(hops):
-            z = _ByParts.apply(attend, lambda: graph.parts(step), target, z, source, *own)
+            z = _ByParts.apply(
+                on_part, lambda: graph.parts(step), keys.target, z, keys.source, *weights
+            )
             z = z.lerp(value, teleport) if teleport else z
         return self._rows(z.to(dtype)), None
 

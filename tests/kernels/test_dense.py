@@ -88,5 +88,7 @@ def test_digests_notice_values_order_and_shape():
     x = torch.randn(6, 4)
     others = [x.flip(0), x.view(4, 6), x.double(), x.index_fill(0, torch.tensor(5), 0), -x]
     assert len({digest.digest(y) for y in [x, x.t().contiguous().t(), *others]}) == 6
-    folds = {int(digest.fold(y.flatten().view(torch.uint8))) for y in (x, x.clone(), x.flip(0), -x)}
+    folds = {
+        int(digest.fold(y.flatten().view(torch.int32), 4096)) for y in (x, x.clone(), x.flip(0), -x)
+    }
     assert len(folds) == 3

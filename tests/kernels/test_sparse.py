@@ -27,7 +27,7 @@ def device(request, monkeypatch):
     if "other make" in request.param:
         monkeypatch.setattr(kernels.cpu.sparse, "is_zen", lambda: not jit.is_zen())
     if "chunks" in request.param:
-        monkeypatch.setattr(kernels.cuda.sparse, "MAX_ENTRIES", 7)
+        monkeypatch.setattr(kernels.cuda.cusparse, "MAX_ENTRIES", 7)
     with cuda_code() if "code" in request.param else nullcontext():
         yield "cuda" if request.param == "cuda" else "cpu"
 

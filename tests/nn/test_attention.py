@@ -11,7 +11,8 @@ from torch_geometric.data import Data
 from torch_geometric.nn import GATConv, GATv2Conv
 
 import pyg_neutron as pn
-from pyg_neutron.propagation import attention, fused
+from pyg_neutron.kernels import blockwise
+from pyg_neutron.propagation import attend, attention, fused
 
 from support import (
     DOUBLE,
@@ -68,7 +69,11 @@ def drawn(name, seed):
 @pytest.mark.ranks(1, 2, 3, 4)
 @both_layers
 def test_a_seeded_grid_of_options(name, ranks):
-    with mock.patch.object(fused, "BLOCK", 500), warnings.catch_warnings():
+    with (
+        mock.patch.object(fused, "BLOCK", 500),
+        mock.patch.dict(blockwise.BLOCK, cpu=500),
+        warnings.catch_warnings(),
+    ):
         warnings.filterwarnings("error", ".*cannot divide")
         for seed in range(100 * ranks, 100 * ranks + effort(28)):
             compare_with_pyg(*drawn(name, seed), plain=ranks == 1 and seed % 2 == 0)
@@ -78,9 +83,12 @@ def test_a_seeded_grid_of_options(name, ranks):
 @pytest.mark.ranks(1, 3)
 @both_layers
 def test_cuda_code(name):
-    data = random_data(5, 24)
-    with cuda_code():
+    data = random_data(5, 12)
+    with cuda_code(triton=True):
         compare_with_pyg(randomized(LAYERS[name](5, 2, heads=2)), data.x, data.edge_index)
+    with cuda_code():
+        for seed in range(effort(9)):
+            compare_with_pyg(*drawn(name, seed))
 
 
 @needs_cuda
@@ -206,7 +214,10 @@ def test_one_head_on_four_ranks_divides_the_work(edges):
         return real(graph, scores, softmax, value)
 
     conv = pn.TPGATv2Conv(5, 16).double()
-    with mock.patch.object(attention, "fused", counted):
+    with (
+        mock.patch.object(attention, "fused", counted),
+        mock.patch.object(attend, "fused", counted),
+    ):
         conv(data.x, data.edge_index)
         conv(divide(data.x), data.edge_index)
     assert sum(work[1:]) < 0.26 * work[0]
@@ -215,7 +226,7 @@ def test_one_head_on_four_ranks_divides_the_work(edges):
 @both_layers
 @pytest.mark.parametrize("edge_dim", [None, 2])
 def test_nothing_wider_than_edges_by_heads_is_allocated(name, edge_dim, monkeypatch):
-    monkeypatch.setattr(fused, "BLOCK", 8000)
+    monkeypatch.setitem(blockwise.BLOCK, "cpu", 8000)
     data = random_data(40, 4000)
     conv = pn.parallelize(LAYERS[name](5, 32, 2, dropout=0.1, edge_dim=edge_dim).double())
     with torch.profiler.profile(profile_memory=True) as profile:

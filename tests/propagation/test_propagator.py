@@ -44,7 +44,7 @@ def test_values_and_two_derivatives(num_chunks):
 @pytest.mark.ranks(1, 4)
 def test_cuda_code_with_more_edges_than_one_call_takes():
     """With the limit of 2**31 lowered."""
-    with cuda_code(), mock.patch.object(kernels.cuda.sparse, "MAX_ENTRIES", 11):
+    with cuda_code(), mock.patch.object(kernels.cuda.cusparse, "MAX_ENTRIES", 11):
         for num_chunks, weighted in product([1, 2], [False, True]):
             check(pn.ChunkedPropagator(num_chunks), random_data(), "mean", weighted)
 

@@ -6,10 +6,20 @@ import math
 
 from torch import Tensor
 
-from ..keys import Keys, Transposed
+from ..blockwise import score_edges, score_gradients
+from ..keys import Keys, Neighbours
+from ..matrix import Matrix
 from .jit import Kernel, Tile
 from .language import F64, I32, I64, Array, Builder, Value, Variable
 from .sparse import ahead, row_bounds
+
+__all__ = [
+    "attention_by_source",
+    "attention_by_target",
+    "attention_forward",
+    "score_edges",
+    "score_gradients",
+]
 
 
 def _exp(x: Value) -> Value:
@@ -170,29 +180,34 @@ def _sizes(
 
 
 def attention_forward(
-    rowptr: Tensor, col: Tensor, edge: Tensor, keys: Keys | None, softmax: bool,
-    value: Tensor | None, out: Tensor | None,
+    a: Matrix, edge: Tensor, keys: Keys | None, softmax: bool, value: Tensor | None,
+    out: Tensor | None,
 ) -> None:  # fmt: skip
-    bounds, sizes = _sizes(rowptr, edge, keys, value)
-    scoring = keys or (None,) * 4
-    _forward(bounds, rowptr, col, edge, *scoring, value, out, **sizes, softmax=softmax)
+    bounds, sizes = _sizes(a.rowptr, edge, keys, value)
+    source, target, att, slope = keys[:4] if keys else (None,) * 4
+    scoring = (source, a.of_rows(target), att, slope)
+    _forward(bounds, a.rowptr, a.col, edge, *scoring, value, out, **sizes, softmax=softmax)
 
 
 def attention_by_target(
-    rowptr: Tensor, col: Tensor, alpha: Tensor | None, grad: Tensor, keys: Keys | None,
-    gated: Tensor | None, value: Tensor | None, of_out: Tensor | None,
+    a: Matrix, alpha: Tensor | None, grad: Tensor, keys: Keys | None, gated: Tensor | None,
+    value: Tensor | None, of_out: Tensor | None,
 ) -> None:  # fmt: skip
-    bounds, sizes = _sizes(rowptr, grad, keys, value)
-    source, target, _, slope = keys or (None,) * 4
-    scoring = (source, target, slope, gated)
-    _backward_by_target(bounds, rowptr, col, alpha, grad, *scoring, value, of_out, **sizes)
+    bounds, sizes = _sizes(a.rowptr, grad, keys, value)
+    source, target, _, slope = keys[:4] if keys else (None,) * 4
+    scoring = (source, a.of_rows(target), slope, gated)
+    _backward_by_target(
+        bounds, a.rowptr, a.col, alpha, grad, *scoring, value, a.of_rows(of_out), **sizes
+    )
 
 
 def attention_by_source(
-    csr: Transposed, alpha: Tensor | None, grad: Tensor, keys: Keys | None, gated: Tensor | None,
+    edges: Neighbours, alpha: Tensor | None, grad: Tensor, keys: Keys | None, gated: Tensor | None,
     of_out: Tensor | None, of_value: Tensor | None,
 ) -> None:  # fmt: skip
-    bounds, sizes = _sizes(csr.rowptr, grad, keys, of_out)
-    source, target, _, slope = keys or (None,) * 4
-    scoring = (source, target, slope, gated)
+    a = edges.matrix
+    bounds, sizes = _sizes(a.rowptr, grad, keys, of_out)
+    source, target, _, slope = keys[:4] if keys else (None,) * 4
+    scoring = (a.of_rows(source), target, slope, gated)
+    csr = (a.rowptr, a.col, edges.position)
     _backward_by_source(bounds, *csr, alpha, grad, *scoring, of_out, of_value, **sizes)

@@ -6,6 +6,7 @@ import math
 
 from torch import Tensor
 
+from ..matrix import Matrix
 from .jit import Kernel, Tile
 from .language import Array, Builder, Value
 from .sparse import ahead, column_tiles, row_bounds
@@ -35,7 +36,8 @@ def _maximum(
         tile.store(out.row(i), [peak.value.where(rowptr[i] < rowptr[i + 1], 0.0) for peak in peaks])
 
 
-def maximum(rowptr: Tensor, col: Tensor, x: Tensor, out: Tensor) -> None:
+def maximum(a: Matrix, x: Tensor, out: Tensor) -> None:
+    rowptr, col = a.rowptr, a.col
     for columns in column_tiles(x.size(1), out.itemsize):
         part = x[:, columns]
         _maximum(
@@ -63,10 +65,8 @@ def _sum_ties(
         tile.store(out.row(i), [total.value for total in totals])
 
 
-def sum_ties(
-    rowptr: Tensor, col: Tensor, own: Tensor, other: Tensor, weight: Tensor | None, out: Tensor
-) -> None:
+def sum_ties(a: Matrix, own: Tensor, other: Tensor, weight: Tensor | None, out: Tensor) -> None:
     for columns in column_tiles(own.size(1), 2 * out.itemsize):
         parts = [None if x is None else x[:, columns] for x in (own, other, weight, out)]
         width = own[:, columns].size(1)
-        _sum_ties(row_bounds(rowptr, width), rowptr, col, *parts, width=width)
+        _sum_ties(row_bounds(a.rowptr, width), a.rowptr, a.col, *parts, width=width)

@@ -1,10 +1,20 @@
-"""CUDA kernels. Those written with torch operations also run on CPU, where tests check them."""
+"""CUDA kernels.
 
+Each has a Triton form, in a module named `triton_*`, and a slower form in torch's operations. The
+latter runs where Triton is missing or cannot compile the kernel. Both forms also take CPU tensors,
+Triton's through its interpreter, so that tests can check them without a GPU.
+"""
+
+from .compiler import has_triton, uses_triton
+from .csr import compress, expand
+from .cusparse import aligned
+from .locality import row_groups
 from .maximum import maximum, sum_ties
-from .random import dropout, has_triton, random_bits
-from .sparse import compress, expand, product, readable, sddmm
+from .random import dropout, random_bits
+from .sparse import product, readable, sddmm
 
 __all__ = [
+    "aligned",
     "compress",
     "dropout",
     "expand",
@@ -13,6 +23,8 @@ __all__ = [
     "product",
     "random_bits",
     "readable",
+    "row_groups",
     "sddmm",
     "sum_ties",
+    "uses_triton",
 ]

@@ -1,215 +1,100 @@
-"""Attention in Triton: one program for each node and head, over blocks of the node's edges.
+"""Attention in phases, for weights that are written out. Each phase is a kernel over segments.
 
-The phases are those of the CPU kernels. A barrier stands between two of them, because a thread
-reads edge values that another one wrote.
+That is needed where the weights are returned, serve several hops, or travel between the ranks that
+share a head. Otherwise `one_pass` keeps nothing for an edge.
 """
-# Triton reads annotations as its own, so the kernels' run-time arguments have none.
-# mypy: allow-untyped-defs
 
-from typing import Any
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
 
 import torch
-import triton
-import triton.language as tl
 from torch import Tensor
 
-from ..keys import Keys, Transposed
+from .. import blockwise
+from ..keys import EdgeDropout, Keys, Neighbours
+from ..matrix import Matrix
+from .compiler import prefers_triton
+from .csr import expand
+from .maximum import maximum
+from .segments import segments_of
+from .sparse import product, sddmm
 
-TILE = 2048  # Elements of a block of edges by channels.
+if TYPE_CHECKING:
+    from .one_pass import OnePass
 
-
-@triton.jit
-def _own(x, row, head, HEADS: tl.constexpr, SIZE: tl.constexpr, PADDED: tl.constexpr):
-    channels = tl.arange(0, PADDED)
-    return tl.load(x + (row * HEADS + head) * SIZE + channels, channels < SIZE, other=0.0)
-
-
-@triton.jit
-def _put(x, row, head, values, HEADS: tl.constexpr, SIZE: tl.constexpr, PADDED: tl.constexpr):
-    channels = tl.arange(0, PADDED)
-    tl.store(x + (row * HEADS + head) * SIZE + channels, values, channels < SIZE)
-
-
-@triton.jit
-def _neighbours(
-    x, col, entries, live, head, HEADS: tl.constexpr, SIZE: tl.constexpr, PADDED: tl.constexpr
-):
-    rows, channels = tl.load(col + entries, live, other=0).to(tl.int64), tl.arange(0, PADDED)
-    offsets = (rows[:, None] * HEADS + head) * SIZE + channels[None, :]
-    return tl.load(x + offsets, live[:, None] & (channels[None, :] < SIZE), other=0.0)
+score_edges = prefers_triton("one_pass")(blockwise.score_edges)
+score_gradients = prefers_triton("one_pass")(blockwise.score_gradients)
+sum_gates = prefers_triton("one_pass")(blockwise.sum_gates)
 
 
-@triton.jit
-def _gated(sums, grad, slope):
-    return tl.sum(tl.where(sums > 0, grad[:, None], grad[:, None] * slope), 0)
+@prefers_triton("one_pass")
+def one_pass(
+    keys: Keys, value: Tensor, dropout: EdgeDropout | None, adds_loops: bool, learns: bool
+) -> type[OnePass] | None:
+    """The class that runs such inputs in one pass, if Triton has compiled its kernels."""
+    return None
 
 
-@triton.jit
-def forward_kernel(
-    rowptr, col, edge, source, target, att, slope, value, out,
-    HEADS: tl.constexpr, DEPTH: tl.constexpr, WIDTH: tl.constexpr, D: tl.constexpr,
-    W: tl.constexpr, BLOCK: tl.constexpr, SOFTMAX: tl.constexpr,
-):  # fmt: skip
-    i, head = tl.program_id(0).to(tl.int64), tl.program_id(1)
-    first, last = tl.load(rowptr + i), tl.load(rowptr + i + 1)
-    real: tl.constexpr = edge.dtype.element_ty
-    if DEPTH > 0:
-        own = _own(target, i, head, HEADS, DEPTH, D)
-        weights, leak = _own(att, 0, head, HEADS, DEPTH, D), tl.load(slope)
-        for at in range(first, last, BLOCK):
-            entries = at + tl.arange(0, BLOCK)
-            z = own[None, :] + _neighbours(
-                source, col, entries, entries < last, head, HEADS, DEPTH, D
-            )
-            scores = tl.sum(tl.where(z > 0, z, z * leak) * weights[None, :], 1)
-            tl.store(edge + entries * HEADS + head, scores, entries < last)
-        tl.debug_barrier()
-    if SOFTMAX:
-        peak, total = tl.full([], float("-inf"), real), tl.zeros([], real)
-        for at in range(first, last, BLOCK):
-            entries = at + tl.arange(0, BLOCK)
-            scores = tl.load(edge + entries * HEADS + head, entries < last, other=float("-inf"))
-            higher = tl.maximum(peak, tl.max(scores, 0))
-            total = total * tl.exp(peak - higher) + tl.sum(tl.exp(scores - higher), 0)
-            peak = higher
-        tl.debug_barrier()
-        for at in range(first, last, BLOCK):
-            entries = at + tl.arange(0, BLOCK)
-            scores = tl.load(edge + entries * HEADS + head, entries < last, other=float("-inf"))
-            tl.debug_barrier()
-            tl.store(edge + entries * HEADS + head, tl.exp(scores - peak) / total, entries < last)
-        tl.debug_barrier()
-    if WIDTH > 0:
-        sums = tl.zeros([W], real)
-        for at in range(first, last, BLOCK):
-            entries = at + tl.arange(0, BLOCK)
-            alpha = tl.load(edge + entries * HEADS + head, entries < last, other=0.0)
-            rows = _neighbours(value, col, entries, entries < last, head, HEADS, WIDTH, W)
-            sums += tl.sum(rows * alpha[:, None], 0)
-        _put(out, i, head, sums, HEADS, WIDTH, W)
+class _ByRow:
+    """Reduces `[E, heads]` values over the entries of each row, and hands each entry the result."""
+
+    def __init__(self, a: Matrix) -> None:
+        self.entries = segments_of(a).entries
+        self.row = expand(a.rowptr, self.entries.stop - self.entries.start)
+        dtype = torch.int32 if len(a.col) < 2**31 else torch.int64
+        self.identity = Matrix(a.rowptr, torch.arange(len(a.col), dtype=dtype, device=a.col.device))
+
+    def maximum(self, x: Tensor) -> Tensor:
+        maximum(self.identity, x, out := x.new_empty(self.identity.num_rows, x.size(1)))
+        return out.index_select(0, self.row)
+
+    def sum(self, x: Tensor) -> Tensor:
+        product(self.identity)(x, out := x.new_empty(self.identity.num_rows, x.size(1)), False)
+        return out.index_select(0, self.row)
 
 
-@triton.jit
-def by_target_kernel(
-    rowptr, col, alpha, grad, source, target, slope, gated, value, of_out,
-    HEADS: tl.constexpr, DEPTH: tl.constexpr, WIDTH: tl.constexpr, D: tl.constexpr,
-    W: tl.constexpr, BLOCK: tl.constexpr, SOFTMAX: tl.constexpr,
-):  # fmt: skip
-    i, head = tl.program_id(0).to(tl.int64), tl.program_id(1)
-    first, last = tl.load(rowptr + i), tl.load(rowptr + i + 1)
-    real: tl.constexpr = grad.dtype.element_ty
-    if WIDTH > 0:
-        incoming = _own(of_out, i, head, HEADS, WIDTH, W)
-        for at in range(first, last, BLOCK):
-            entries = at + tl.arange(0, BLOCK)
-            rows = _neighbours(value, col, entries, entries < last, head, HEADS, WIDTH, W)
-            tl.store(
-                grad + entries * HEADS + head, tl.sum(rows * incoming[None, :], 1), entries < last
-            )
-        tl.debug_barrier()
-    if SOFTMAX:
-        mean = tl.zeros([], real)
-        for at in range(first, last, BLOCK):
-            entries = at + tl.arange(0, BLOCK)
-            a = tl.load(alpha + entries * HEADS + head, entries < last, other=0.0)
-            mean += tl.sum(a * tl.load(grad + entries * HEADS + head, entries < last, other=0.0), 0)
-        tl.debug_barrier()
-        for at in range(first, last, BLOCK):
-            entries = at + tl.arange(0, BLOCK)
-            a = tl.load(alpha + entries * HEADS + head, entries < last, other=0.0)
-            g = tl.load(grad + entries * HEADS + head, entries < last, other=0.0)
-            tl.debug_barrier()
-            tl.store(grad + entries * HEADS + head, a * (g - mean), entries < last)
-        tl.debug_barrier()
-    if DEPTH > 0:
-        own, gates, leak = (
-            _own(target, i, head, HEADS, DEPTH, D),
-            tl.zeros([D], real),
-            tl.load(slope),
-        )
-        for at in range(first, last, BLOCK):
-            entries = at + tl.arange(0, BLOCK)
-            g = tl.load(grad + entries * HEADS + head, entries < last, other=0.0)
-            other = _neighbours(source, col, entries, entries < last, head, HEADS, DEPTH, D)
-            gates += _gated(own[None, :] + other, g, leak)
-        _put(gated, i, head, gates, HEADS, DEPTH, D)
-
-
-@triton.jit
-def by_source_kernel(
-    rowptr, col, position, alpha, grad, source, target, slope, gated, of_out, of_value,
-    HEADS: tl.constexpr, DEPTH: tl.constexpr, WIDTH: tl.constexpr, D: tl.constexpr,
-    W: tl.constexpr, BLOCK: tl.constexpr,
-):  # fmt: skip
-    j, head = tl.program_id(0).to(tl.int64), tl.program_id(1)
-    first, last = tl.load(rowptr + j), tl.load(rowptr + j + 1)
-    real: tl.constexpr = grad.dtype.element_ty
-    gates, sums = tl.zeros([D], real), tl.zeros([W], real)
-    if DEPTH > 0:
-        own, leak = _own(source, j, head, HEADS, DEPTH, D), tl.load(slope)
-    for at in range(first, last, BLOCK):
-        entries = at + tl.arange(0, BLOCK)
-        live = entries < last
-        places = tl.load(position + entries, live, other=0).to(tl.int64) * HEADS + head
-        if DEPTH > 0:
-            other = _neighbours(target, col, entries, live, head, HEADS, DEPTH, D)
-            gates += _gated(own[None, :] + other, tl.load(grad + places, live, other=0.0), leak)
-        if WIDTH > 0:
-            rows = _neighbours(of_out, col, entries, live, head, HEADS, WIDTH, W)
-            sums += tl.sum(rows * tl.load(alpha + places, live, other=0.0)[:, None], 0)
-    if DEPTH > 0:
-        _put(gated, j, head, gates, HEADS, DEPTH, D)
-    if WIDTH > 0:
-        _put(of_value, j, head, sums, HEADS, WIDTH, W)
-
-
-def sizes(heads: int, depth: int, width: int) -> dict[str, int]:
-    d, w = (triton.next_power_of_2(max(1, size)) for size in (depth, width))
-    block = max(2, min(64, TILE // max(d, w)))
-    return {"HEADS": heads, "DEPTH": depth, "WIDTH": width, "D": d, "W": w, "BLOCK": block}
-
-
-def _launch(
-    kernel: Any,
-    edge: Tensor,
-    keys: Keys | None,
-    value: Tensor | None,
-    *arguments: Any,
-    **flags: bool,
-) -> None:
-    """The first argument is `rowptr`."""
-    depth, width = 0 if keys is None else keys.att.size(1), 0 if value is None else value.size(2)
-    if (rows := arguments[0].numel() - 1) > 0:
-        with torch.cuda.device_of(edge):
-            kernel[rows, edge.size(1)](*arguments, **sizes(edge.size(1), depth, width), **flags)
-
-
-def _unpacked(keys: Keys | None) -> tuple[Tensor | None, ...]:
-    """The slope goes as a tensor, since Triton would round a number to float32."""
-    return (None,) * 4 if keys is None else (*keys[:3], keys.att.new_full((1,), keys.slope))
+def _weighted_sums(a: Matrix, weights: Tensor, x: Tensor, out: Tensor) -> None:
+    for head in range(weights.size(1)):
+        product(a._replace(values=weights[:, head]))(x[:, head], out[:, head], False)
 
 
 def attention_forward(
-    rowptr: Tensor, col: Tensor, edge: Tensor, keys: Keys | None, softmax: bool,
-    value: Tensor | None, out: Tensor | None,
+    a: Matrix, edge: Tensor, keys: Keys | None, softmax: bool, value: Tensor | None,
+    out: Tensor | None,
 ) -> None:  # fmt: skip
-    arguments = (rowptr, col, edge, *_unpacked(keys), value, out)
-    _launch(forward_kernel, edge, keys, value, *arguments, SOFTMAX=softmax)
+    if keys is not None:
+        score_edges(a, keys, edge)
+    if softmax:
+        rows = _ByRow(a)
+        edge[rows.entries].sub_(rows.maximum(edge)).exp_()
+        edge[rows.entries].div_(rows.sum(edge))
+    if value is not None and out is not None:
+        _weighted_sums(a, edge, value, out)
 
 
 def attention_by_target(
-    rowptr: Tensor, col: Tensor, alpha: Tensor | None, grad: Tensor, keys: Keys | None,
-    gated: Tensor | None, value: Tensor | None, of_out: Tensor | None,
+    a: Matrix, alpha: Tensor | None, grad: Tensor, keys: Keys | None, gated: Tensor | None,
+    value: Tensor | None, of_out: Tensor | None,
 ) -> None:  # fmt: skip
-    source, target, _, slope = _unpacked(keys)
-    arguments = (rowptr, col, alpha, grad, source, target, slope, gated, value, of_out)
-    _launch(by_target_kernel, grad, keys, value, *arguments, SOFTMAX=alpha is not None)
+    if value is not None and of_out is not None:
+        own = of_out[a.first_row :][: a.num_rows]
+        for head in range(grad.size(1)):
+            sddmm(a, own[:, head], value[:, head], grad[:, head])
+    if alpha is not None:
+        rows = _ByRow(a)
+        weighted = grad[rows.entries].mul_(alpha[rows.entries])
+        weighted.addcmul_(alpha[rows.entries], rows.sum(grad), value=-1)
+    if keys is not None and gated is not None:
+        sum_gates(Neighbours(a), keys, grad, gated)
 
 
 def attention_by_source(
-    csr: Transposed, alpha: Tensor | None, grad: Tensor, keys: Keys | None, gated: Tensor | None,
+    edges: Neighbours, alpha: Tensor | None, grad: Tensor, keys: Keys | None, gated: Tensor | None,
     of_out: Tensor | None, of_value: Tensor | None,
 ) -> None:  # fmt: skip
-    source, target, _, slope = _unpacked(keys)
-    arguments = (*csr, alpha, grad, source, target, slope, gated, of_out, of_value)
-    _launch(by_source_kernel, grad, keys, of_out, *arguments)
+    if keys is not None and gated is not None:
+        sum_gates(edges, keys, grad, gated)
+    if of_out is not None and of_value is not None:
+        assert alpha is not None and edges.position is not None
+        _weighted_sums(edges.matrix, alpha.index_select(0, edges.position), of_out, of_value)

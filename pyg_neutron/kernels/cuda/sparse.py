@@ -1,136 +1,43 @@
-"""Sparse products through torch's CSR operations, which call cuSPARSE on CUDA."""
+"""SpMM and SDDMM, by the Triton kernels or by cuSPARSE."""
 
 from __future__ import annotations
 
-import warnings
-from typing import NamedTuple
+from collections.abc import Callable
+from functools import cache, partial
 
-import torch
 from torch import Tensor
-from torch.utils.weak import WeakIdKeyDictionary
 
-from ..matrix import Matrix, Product, sum_dtype
-
-# The entries of one call. cuSPARSE fails just short of 2**31, and this bounds the temporaries.
-MAX_ENTRIES = 1 << 25
-ALIGNMENT = 16  # In bytes. Some of cuSPARSE's kernels read vectors without looking at the address.
-
-_patterns = WeakIdKeyDictionary()  # From a matrix's `col` to the chunks of its ranges of rows.
+from ..cpu.jit import has_dense_rows
+from ..matrix import Matrix, Product
+from . import cusparse
+from .compiler import prefers_triton, uses_triton
+from .segments import segments_of
 
 
 def readable(x: Tensor) -> Tensor:
-    """torch's CSR product rounds its result to the input's type, so half types are widened."""
-    return _aligned(x.to(sum_dtype(x.dtype)))
-
-
-def _aligned(x: Tensor) -> Tensor:
-    if x.is_contiguous() and x.storage_offset() * x.itemsize % ALIGNMENT == 0:
-        return x
-    return x.clone(memory_format=torch.contiguous_format)
-
-
-class _Chunk(NamedTuple):
-    """Some `entries` as a CSR without repeats, for which cuSPARSE promises no result."""
-
-    rows: slice
-    entries: slice
-    rowptr: Tensor
-    col: Tensor
-    places: Tensor | None  # Of the entries in `col`, unless they are its own.
-
-    def csr(self, values: Tensor, num_cols: int) -> Tensor:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "Sparse (CSR tensor support|invariant checks)")
-            size = (self.rowptr.numel() - 1, num_cols)
-            return torch.sparse_csr_tensor(
-                self.rowptr, self.col, values, size, check_invariants=False
-            )
-
-
-def _chunk(a: Matrix, start: int, stop: int) -> _Chunk:
-    """A long row may span several chunks, since products accumulate."""
-    bounds = a.rowptr.new_tensor([start + 1, stop])
-    below, bottom = torch.searchsorted(a.rowptr, bounds).tolist()
-    rowptr = a.rowptr[below - 1 : bottom + 1].clamp(start, stop) - start
-    row, col, places = expand(rowptr, stop - start), a.col.detach()[start:stop], None
-    if not bool(((col[1:] > col[:-1]) | (row[1:] > row[:-1])).all()):
-        keys, places = torch.unique((row.long() << 32).add_(col), return_inverse=True)
-        rowptr = torch.searchsorted(keys, torch.arange(len(rowptr), device=keys.device) << 32)
-        col, places = (keys & 0xFFFFFFFF).int(), places.int()
-    return _Chunk(slice(below - 1, bottom), slice(start, stop), rowptr.int(), _aligned(col), places)
-
-
-def _chunks(a: Matrix) -> list[_Chunk]:
-    """Every read on the host happens here, once for a graph, whatever its weights."""
-    known, key = _patterns.setdefault(a.col, {}), (a.rowptr.data_ptr(), a.num_rows)
-    if key not in known:
-        first, last = int(a.rowptr[0]), int(a.rowptr[-1])
-        starts = range(first, last, MAX_ENTRIES)
-        with torch.inference_mode(False):  # Holding `rowptr` keeps its address from being reused.
-            known[key] = a.rowptr, [_chunk(a, at, min(at + MAX_ENTRIES, last)) for at in starts]
-    return known[key][1]
-
-
-def _values(a: Matrix, chunk: _Chunk) -> Tensor:
-    """The chunk's entries, scales included."""
-    count = chunk.entries.stop - chunk.entries.start
-    if a.values is None:
-        values = torch.ones(count, device=a.col.device, dtype=torch.float32)
-    else:
-        values = a.values[chunk.entries]
-    if chunk.places is not None:
-        values = values.new_zeros(chunk.col.shape).index_add_(0, chunk.places, values)
-    if (scale := a.of_rows(a.row_scale)) is not None:
-        values = values * scale[chunk.rows].index_select(0, expand(chunk.rowptr, len(values)))
-    if a.col_scale is not None:
-        values = values * a.col_scale.index_select(0, chunk.col)
-    return _aligned(values)
+    """Half types are read as they are."""
+    return x if has_dense_rows(x) else x.contiguous()
 
 
 def product(a: Matrix) -> Product:
-    chunks = [(chunk, _values(a, chunk)) for chunk in _chunks(a)]
-    diagonal = a.of_rows(a.diagonal)
-    for scale in (a.row_scale, a.col_scale):
-        if diagonal is not None and scale is not None:
-            diagonal = diagonal * scale[a.first_row :][: a.num_rows]
+    """Whatever waits for the device happens here, and not while exchanges are in flight."""
+    if a.cusparse or not uses_triton("spmm"):
+        return cusparse.product(a)
+    segments_of(a)
+    return partial(spmm, a, cache(partial(cusparse.product, a)))
 
-    def multiply(x: Tensor, out: Tensor, accumulate: bool) -> None:
-        if not accumulate:
-            out.zero_()
-        if out.numel() == 0:
-            return
-        x = _aligned(x)
-        if diagonal is not None:
-            out.addcmul_(x[a.first_row :][: a.num_rows], diagonal[:, None])
-        for chunk, values in chunks:
-            sums = _aligned(rows := out[chunk.rows])
-            torch.addmm(sums, chunk.csr(values.to(x.dtype), x.size(0)), x, out=sums)
-            if sums is not rows:
-                rows.copy_(sums)
 
-    return multiply
+@prefers_triton("triton_spmm")
+def spmm(
+    a: Matrix, fallback: Callable[[], Product], x: Tensor, out: Tensor, accumulate: bool
+) -> None:
+    fallback()(x, out, accumulate)
 
 
 def sddmm(a: Matrix, left: Tensor, right: Tensor, out: Tensor) -> None:
-    if left.size(1) == 0:
-        return
-    with torch.autocast(out.device.type, enabled=False):
-        for chunk in _chunks(a):
-            pattern = chunk.csr(out.new_zeros(chunk.col.shape), right.size(0))
-            found = torch.sparse.sampled_addmm(pattern, _aligned(left[chunk.rows]), right.t())
-            values, places = found.values(), chunk.places
-            out[chunk.entries] = values if places is None else values.index_select(0, places)
+    (cusparse.sddmm if a.cusparse else edge_dots)(a, left, right, out)
 
 
-def compress(
-    row: Tensor, col: Tensor, num_rows: int, shift: Tensor | None, order_dtype: torch.dtype | None
-) -> tuple[Tensor, Tensor, Tensor | None]:
-    keys, order = (row if shift is None else row + shift.index_select(0, col)).sort(stable=True)
-    rowptr = torch.searchsorted(
-        keys, torch.arange(num_rows + 1, device=row.device, dtype=keys.dtype)
-    )
-    return rowptr, col[order].int(), None if order_dtype is None else order.to(order_dtype)
-
-
-def expand(rowptr: Tensor, count: int) -> Tensor:
-    return torch.repeat_interleave(rowptr.diff(), output_size=count).int()
+@prefers_triton("triton_sddmm")
+def edge_dots(a: Matrix, left: Tensor, right: Tensor, out: Tensor) -> None:
+    cusparse.sddmm(a, left, right, out)

@@ -17,9 +17,9 @@ from torch.func import functional_call
 
 from ...distributed import NodeTensor, collectives
 from ...distributed.agreement import Agreement
-from ...distributed.rules.random import shared_key
 from ...graph.forms import is_matrix
 from ...kernels import dense
+from ...kernels.counter import draw_key
 from ...propagation.placed import require_edges
 from ...propagation.tasks import Attend, Multiply, Schedule, Side, Task, Transforms, run_chain
 from ..attention import TPGATConv, TPGATv2Conv
@@ -157,7 +157,7 @@ class Line:
         learned = given is not None and torch.is_grad_enabled() and _learns(given)
         if learned or conv._obstacle(x) or not is_simple_linear(conv.lin):
             return False
-        operator = normalized(conv, x, graph, weight, conv.improved)
+        operator = conv.propagator._on_backend(normalized(conv, x, graph, weight, conv.improved))
         if operator.requires_grad and torch.is_grad_enabled():
             return False
         with Agreement(x._rows.group, type(conv).__name__) as agreement:
@@ -214,7 +214,7 @@ class Line:
             Attend(
                 side, self.closed, out, att, [part.size(2) for part in parts], roles, edges,
                 conv.add_self_loops, float(conv.negative_slope),
-                (p, shared_key(group)) if p else None, hops, teleport,
+                (p, draw_key()) if p else None, hops, teleport,
             )
         )  # fmt: skip
         if not conv.concat and heads > 1:

@@ -7,19 +7,21 @@ arrive, and a pass by sources, which sends them as they are done.
 
 from __future__ import annotations
 
+from copy import copy
 from dataclasses import dataclass
-from typing import Any
 
+import torch
 from torch import Tensor
 
-from ... import kernels
 from ...graph import Edges
 from ...graph.attention import attention_graph
 from ...kernels import memory
 from ...kernels.counter import Key
-from ...kernels.keys import Keys
+from ...kernels.keys import EdgeDropout, Keys
 from ...kernels.matrix import sum_dtype
 from ...kernels.spans import span
+from ..attend import one_pass
+from .hops import InOnePass, WithWeights
 from .links import Chunks, Link, Side, Task
 
 
@@ -45,17 +47,9 @@ class Attend(Task):
     def __post_init__(self) -> None:
         super().__init__(self.side, self.out, [self.att])
         self.heads = len(self.att) // len(self.side.ranks)
-        self.plain = self.hops == 1 and self.dropout is None  # One pass does it all.
-        self.kernel = kernels.attention(self.att)
 
     def _empty(self, count: int, *width: int) -> Tensor:
         return memory.empty((count, self.heads, *width), self.out, sum_dtype(self.out.dtype))
-
-    def _dropped(self, x: Tensor) -> Tensor:
-        """The mask of `propagation.attention`, whose positions run through each head in turn."""
-        if self.dropout is None:
-            return x
-        return kernels.dropout(x.t(), *self.dropout, self.own.start * len(x)).t().contiguous()
 
     def forward(self, link: Link) -> Chunks:
         schedule, arrivals, edges = link.schedule, list(link.start()), self.edges
@@ -64,12 +58,15 @@ class Attend(Task):
             return
         if schedule.approximate:
             edges = edges._replace(topology=schedule.thinned(edges.topology, edges.end)[0])
-        graph = self.graph = attention_graph(edges, self.add_loops)
+        graph = attention_graph(edges, self.add_loops)
         first = (schedule.rows.group.rank - self.side.ranks.start) * self.heads
         self.own = slice(first, first + self.heads)
         parts = [self._empty(graph.num_sources, width) for width in self.widths]
         value, source, target = (parts[role] for role in self.roles)
-        keys = Keys(source, target, self.att.detach()[self.own].to(value.dtype), self.slope)
+        att = self.att.detach()[self.own].to(value.dtype, copy=True)
+        keys, dropout = Keys(source, target, att, self.slope), None
+        if self.dropout is not None:
+            dropout = EdgeDropout(*self.dropout, first * graph.num_edges, graph.num_edges)
 
         def receive(count: int) -> None:
             for at, arrival in enumerate(arrivals[:count]):
@@ -79,28 +76,22 @@ class Attend(Task):
                         for part, piece in zip(parts, block.split(self.widths, 2), strict=True):
                             part[rows] = piece
 
-        (rowptr, col), run = graph.csr, self.kernel.attention_forward
-        weights = alpha = self._empty(graph.num_edges)
-        inputs = [value]  # Of each hop.
-        if not (schedule.approximate and self.plain):
+        hops: InOnePass | WithWeights
+        if self.hops == 1 and (kind := one_pass(graph, keys, value, dropout, self.keeps)):
+            hops = InOnePass(graph, kind(keys, value, dropout), self.keeps)
+        else:
+            hops = WithWeights(graph, keys, value, dropout, self.hops, self.teleport, self.keeps)
+        if not (schedule.approximate and hops.is_local):
             receive(len(arrivals))
-        if not self.plain:
-            with span("P"):
-                run(rowptr, col, alpha, keys, True, None, None)
-                weights = self._dropped(alpha)
-                for _ in range(self.hops - 1):
-                    z = self._empty(len(value), value.size(2))
-                    run(rowptr, col, weights, None, False, inputs[-1], z)
-                    inputs.append(z.lerp_(value, self.teleport) if self.teleport else z)
-                    inputs = inputs if self.keeps else inputs[-1:]
-        self.saved = (alpha, keys, inputs) if self.keeps else None
+        with span("P"):
+            hops.start()
+        self.saved = hops.for_backward() if self.keeps else None
 
         def finish(at: int) -> Tensor:
             out = self._empty(schedule.count(at, self.side), value.size(2))
             with span("P"):
                 for rows, place in schedule.blocks(at, self.side, out):
-                    scoring = keys._replace(target=target[rows]) if self.plain else None
-                    run(_cut(rowptr, rows), col, weights, scoring, self.plain, inputs[-1], place)
+                    hops.forward(rows, place)
                     if self.teleport:
                         place.lerp_(value[rows], self.teleport)
                 return out.flatten(1).to(self.out.dtype)
@@ -110,71 +101,40 @@ class Attend(Task):
             yield finish(at)
 
     def backward(self, link: Link, retain: bool) -> Chunks:
-        self.grads = [self.att.new_zeros(self.att.shape, dtype=sum_dtype(self.att.dtype))]
+        grad_att = self.att.new_zeros(self.att.shape, dtype=sum_dtype(self.att.dtype))
+        self.grads = [grad_att]
         if not link.receives:
             yield from [None] * len(list(link.start()))
             return
-        schedule, graph, (alpha, keys, inputs) = link.schedule, self.graph, self.saved
-        self.saved, inputs = self.saved if retain else None, list(inputs)
-        (rowptr, col), by_target = graph.csr, self.kernel.attention_by_target
-        of_z = self._empty(graph.num_targets, self.widths[0])
-        arrivals = list(link.start(of_z.flatten(1)))
-        of_edges, of_target = self._empty(graph.num_edges), self._empty(*keys.target.shape[::2])
-        direct = self._empty(*of_z.shape[::2]).zero_() if self.teleport else None
+        schedule, hops = link.schedule, copy(self.saved)
+        self.saved = self.saved if retain else None
+        grad = self._empty(hops.graph.num_targets, self.widths[0])
+        arrivals = list(link.start(grad.flatten(1)))
+        direct = torch.zeros_like(grad) if self.teleport else None
 
-        def branch(rows: slice) -> None:
+        def branch(grad: Tensor, rows: slice) -> None:
             """The teleport's share of the gradient goes straight to the values."""
             if direct is not None:
-                direct[rows].add_(of_z[rows], alpha=self.teleport)
-                of_z[rows].mul_(1 - self.teleport)
+                direct[rows].add_(grad[rows], alpha=self.teleport)
+                grad[rows].mul_(1 - self.teleport)
 
+        hops.start_backward(grad, grad_att[self.own])
         for at, arrival in enumerate(arrivals):
             arrival.wait()
             with span("P"):
                 for rows in (slice(*bounds) for bounds in schedule.ranges(at, self.side)):
-                    branch(rows)
-                    rest: Any = (alpha, of_edges, keys._replace(target=keys.target[rows]))
-                    rest = (*rest, of_target[rows]) if self.plain else (None, of_edges, None, None)
-                    by_target(_cut(rowptr, rows), col, *rest, inputs[-1], of_z[rows])
-
+                    branch(grad, rows)
+                    hops.by_target(rows)
+        del grad
         with span("P"):
-            weights, by_source = self._dropped(alpha), self.kernel.attention_by_source
-            inputs.pop()
-            while inputs:
-                later, of_z, more = of_z, self._empty(*of_z.shape[::2]), self._empty(len(alpha))
-                by_source(graph.transposed, weights, more, None, None, later, of_z)
-                branch(slice(None))
-                by_target(rowptr, col, None, more, None, None, inputs.pop(), of_z)
-                of_edges += more
-                del later, more
-            if not self.plain:
-                of_edges = self._dropped(of_edges)
-                by_target(rowptr, col, alpha, of_edges, keys, of_target, None, None)
+            hops.earlier_hops(branch)
 
-        def finish(rows: slice, place: Tensor) -> None:
-            count, source = rows.stop - rows.start, keys.source[rows]
-            of_value, of_source = (
-                self._empty(count, of_z.size(2)),
-                self._empty(count, source.size(2)),
-            )
-            transposed = graph.transposed._replace(rowptr=_cut(graph.transposed.rowptr, rows))
-            scoring = keys._replace(source=source)
-            by_source(transposed, weights, of_edges, scoring, of_source, of_z, of_value)
-            parts = place.zero_().split(self.widths, 2)
-            parts[0].add_(of_value if direct is None else of_value.add_(direct[rows]))
-            # As in `fused`, the kernels leave out the factor `att`, whose own gradient follows.
-            for role, x, gated in ((1, source, of_source), (2, keys.target[rows], of_target[rows])):
-                parts[self.roles[role]].addcmul_(gated, keys.att)
-                of_att[self.own] += gated.mul_(x).sum(0)
-
-        of_att: Any = self.grads[0]
         for at in range(len(arrivals)):
-            out = self._empty(schedule.count(at, self.side), sum(self.widths))
+            out = self._empty(schedule.count(at, self.side), sum(self.widths)).zero_()
             with span("P"):
                 for rows, place in schedule.blocks(at, self.side, out):
-                    finish(rows, place)
+                    parts = place.split(self.widths, 2)
+                    hops.by_source(rows, *(parts[role] for role in self.roles))
+                    if direct is not None:
+                        parts[0].add_(direct[rows])
             yield out.flatten(1).to(self.x.dtype)
-
-
-def _cut(rowptr: Tensor, rows: slice) -> Tensor:
-    return rowptr[rows.start : rows.stop + 1]
