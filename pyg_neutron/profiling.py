@@ -84,6 +84,7 @@ def _spans(events: Iterable[Any], rank: int) -> list[Span]:
     # A rank without rows still passes through the linear maps.
     events = [e for e in events if not any(0 in shape for shape in e.input_shapes or ())]
     origin = min(e.time_range.start for e in events if e.name == _WHOLE)
+    events = [e for e in events if e.time_range.start >= origin]
     # A GPU runs behind the program, and the profiler then repeats our spans with its times.
     on_gpu = [e for e in events if e.device_type != DeviceType.CPU and e.name != _WHOLE]
     timed = [e for e in on_gpu or events if e.name != _WHOLE]

@@ -7,7 +7,7 @@ gloo, but as with NCCL nothing arrives before `wait`, and what is being sent mus
 torch cannot forget a device, so `install` is for processes that end with the test.
 """
 
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from functools import cache
 from types import SimpleNamespace
 from unittest import mock
@@ -186,7 +186,6 @@ def triton_kernels():
     with (
         mock.patch.object(compiler, "has_triton", lambda: True),
         mock.patch.object(kind, "__getitem__", interpret),
-        mock.patch.object(torch.cuda, "device", nullcontext),
     ):
         yield
     assert not compiler.failures

@@ -32,6 +32,10 @@ needs_interpreter = pytest.mark.skipif(
     torch.cuda.is_available() or not kernels.cuda.has_triton(), reason="needs Triton's interpreter"
 )
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+needs_stand_in = pytest.mark.skipif(
+    not hasattr(torch._C, "_acc") or torch.cuda.is_available(),
+    reason="needs torch's Python devices",
+)
 
 
 def real_data(name, folder):

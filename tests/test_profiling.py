@@ -27,7 +27,7 @@ def test_a_timeline_shows_who_does_which_tasks(tmp_path):
         for at in range(size()):
             own = [span for span in spans if span.rank == at]
             assert {span.kind for span in own} == {*expected[at], "exchange"}
-            assert all(0 <= a.start < a.end <= b.start for a, b in pairwise(own))
+            assert all(0 <= a.start < a.end <= b.start for a, b in pairwise(own)), own
 
 
 @pytest.mark.ranks(2)

@@ -21,7 +21,7 @@ from ..data.generators import communities
 from ..distributed import Group
 from ..distributed.agreement import Agreement
 from ..distributed.group import current_gpu
-from ..kernels.cuda import has_triton
+from ..kernels.cuda import compiler
 from ..propagation import ChunkedPropagator
 from .models import number
 
@@ -36,10 +36,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--ranks", type=number(int, 1, 256), help="default: torchrun's, or one a GPU and at least 2"
     )
     add("--only", metavar="TEXT", help="run the checks whose name has TEXT, or 'rates'")
+    add("--nccl", action="store_true", help="exchange through NCCL even if the ranks share a GPU")
 
 
 def run(args: argparse.Namespace) -> int:
-    from ..distributed.launch import launch
+    from ..distributed.launch import run_ranks
     from .comparisons import CHECKS
 
     kind = args.device or ("cuda" if torch.cuda.is_available() else "cpu")
@@ -50,11 +51,15 @@ def run(args: argparse.Namespace) -> int:
         raise ValueError(
             f"No check has '{args.only}' in its name. Leave out --only to see them all"
         )
-    if "RANK" in os.environ or dist.is_initialized():
+    is_started = "RANK" in os.environ or dist.is_initialized()
+    if args.nccl and (kind != "cuda" or args.ranks == 1 or is_started):
+        raise ValueError("--nccl needs a GPU and starts 2 ranks or more itself, without torchrun")
+    if is_started:
         if args.ranks not in (None, size := Group.join().size):
             raise ValueError(f"torchrun has started {size} rank(s), not {args.ranks}. Drop --ranks")
     elif (size := args.ranks or max(2, torch.cuda.device_count() * (kind == "cuda"))) > 1:
-        return launch(report, kind, names, nprocs=size)
+        apart = args.nccl and size > torch.cuda.device_count()
+        return run_ranks(report, (kind, names), size, apart)
     return report(kind, names)
 
 
@@ -92,9 +97,12 @@ def report(kind: str, names: list[str]) -> int:
     if "rates" in names:
         say("", *_rates(group, device))
     if kind == "cuda" and "nccl" not in backends:
-        say("NCCL was not checked: it needs 2 ranks or more, each with a GPU of its own")
-    if kind == "cuda" and not has_triton():
-        say("Triton is not installed, so attention ran PyG's code")
+        say("NCCL was not checked: it needs a GPU for each of 2 ranks or more, or else --nccl")
+    if kind == "cuda" and not compiler.has_triton():
+        say("Triton is not installed, so cuSPARSE and torch's operations ran in its place")
+    for rank, failures in enumerate(group.share_object(compiler.failures)):
+        for name, reason in failures.items():
+            say(f"Rank {rank}: Triton cannot compile '{name}', so its fallback ran. {reason}")
     if verdicts:
         counts = (verdicts.count(verdict) for verdict in ("ok", "MISMATCH", "skipped"))
         say("", "{} passed, {} failed, {} skipped".format(*counts))

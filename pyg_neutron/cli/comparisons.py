@@ -22,6 +22,7 @@ from .. import DecoupledSequential, FeatureSlicedData, NodeEmbedding, NodeTensor
 from ..checkpoint import load_checkpoint, save_checkpoint
 from ..data.store import save_data
 from ..distributed import Group, Layout
+from ..graph import read_edges
 from ..planning import make_plan
 from ..profiling import timeline
 from ..propagation import ChunkedPropagator
@@ -87,16 +88,14 @@ def error(actual: list[Any], expected: list[Any]) -> float:
     return math.inf if any(map(math.isnan, errors)) else max(errors)
 
 
-def layer(
-    make: Make, names: str, t: Trial, dtype: Any = torch.float64, chunks: Any = None
-) -> float:
+def layer(make: Make, names: str, t: Trial, dtype: Any = torch.float64, **settings: Any) -> float:
     (ours, reference), keys = t.models(make), names.split()
     if "adj_t" in keys:
         t.data.adj_t = to_torch_csr_tensor(t.data.edge_index.flip(0), t.data.edge_weight, t.count)
     data, half = t.sliced(), dtype.itemsize == 2
     data.x = data.x.to(torch.float32 if half else dtype)
-    if chunks is not None:
-        ours.propagator = ChunkedPropagator(*chunks)
+    if settings:
+        ours.propagator = ChunkedPropagator(**settings)
     ours.to(data.x.dtype).forward = torch.autocast(t.device.type, dtype, half)(ours.forward)
     return error(step(ours, data, keys, True), step(reference, t.data, keys, True))
 
@@ -118,6 +117,13 @@ def constant(t: Trial) -> float:
     t.data = Data(torch.randn(8200, 64).double(), torch.randint(8200, (2, 9000)))
     (ours, reference), data = t.models(partial(pyg.GCNConv, 64, 32)), t.sliced()
     return max(error(step(ours, data), step(reference, t.data)) for _ in range(2))
+
+
+def ordered(t: Trial) -> float:
+    """On a GPU, the rows of a large graph are visited in an order that is found by clustering."""
+    (ours, reference), data = t.models(lambda: Layered([GCN(), pyg.GATv2Conv(5, 4)])), t.sliced()
+    read_edges(data.edge_index, None, (t.count, t.count)).topology.order_rows()
+    return error(step(ours, data), step(reference, t.data))
 
 
 class Layered(nn.ModuleList):
@@ -262,8 +268,13 @@ for _name, _make in (("GCNConv", GCN), ("GATv2Conv", GATV2)):
     }
 CHECKS |= {
     "GCNConv, constant input": Check(constant),
-    "tensor, overlapped": Check(partial(layer, GCN, WEIGHTED, chunks=(3, True)), ranks=2),
-    "tensor, not overlapped": Check(partial(layer, GCN, "", chunks=(2, False)), ranks=2),
+    "tensor, overlapped": Check(partial(layer, GCN, WEIGHTED, num_chunks=3), ranks=2),
+    "tensor, not overlapped": Check(partial(layer, GCN, "", num_chunks=2, overlap=False), ranks=2),
+    "cuSPARSE": Check(partial(layer, GCN, "", backend="cusparse")),
+    "cuSPARSE, weighted and overlapped": Check(
+        partial(layer, GCN, WEIGHTED, num_chunks=3, backend="cusparse")
+    ),
+    "row order": Check(ordered),
     "decoupled": Check(partial(decoupled, recompute=False)),
     "decoupled, recomputed": Check(partial(decoupled, recompute=True)),
 }

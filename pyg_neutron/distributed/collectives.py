@@ -12,6 +12,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from itertools import pairwise
 
 import torch
@@ -21,14 +22,17 @@ from ..kernels import copy_rows, memory
 from ..kernels.dense import Map, linear_map
 from ..kernels.matrix import sum_dtype
 from ..kernels.spans import span
-from .agreement import same_backward
+from .backward import same_backward
 from .group import Group
 from .layout import Layout
 
 
-def _exchange(x: Tensor, group: Group, run: Map, adjoint: Map) -> Tensor:
-    """`linear_map`, for an `adjoint` that communicates."""
-    check = same_backward(group)
+def _exchange(x: Tensor, group: Group, run: Map, adjoint: Map, sums: bool = False) -> Tensor:
+    """`linear_map`, for an `adjoint` that communicates, perhaps as it `sums` over the ranks."""
+    if not (x.requires_grad and torch.is_grad_enabled()):
+        with span("exchange"):
+            return run(x)
+    check = same_backward(group, shakes_hands=sums and group.rides_on_handshake(x))
 
     def checked(grad: Tensor) -> Tensor:
         check()
@@ -47,35 +51,33 @@ def sum_ranks(x: Tensor, group: Group) -> Tensor:
     """Partial sums to their whole sum."""
     if group.size == 1:
         return x
-    return _exchange(
-        x, group, lambda x: _summed(x, group).to(x.dtype), lambda g: _mean_ranks(g, group)
-    )
+
+    def run(x: Tensor) -> Tensor:
+        return _summed(x, group).to(x.dtype)
+
+    return _exchange(x, group, run, lambda grad: _mean_ranks(grad, group), sums=True)
 
 
 def _mean_ranks(x: Tensor, group: Group) -> Tensor:
     def run(x: Tensor) -> Tensor:
         return _summed(x, group).div_(group.size).to(x.dtype)
 
-    return _exchange(x, group, run, lambda grad: sum_ranks(grad, group))
+    return _exchange(x, group, run, lambda grad: sum_ranks(grad, group), sums=True)
 
 
 def replicate(x: Tensor, group: Group) -> Tensor:
     """Lets a whole tensor enter work on divided ones. Only its backward communicates."""
     if group.size == 1 or not (x.requires_grad and torch.is_grad_enabled()):
         return x
-    return _exchange(x, group, Tensor.detach, lambda grad: sum_ranks(grad, group))
+    return _exchange(x, group, Tensor.detach, lambda grad: sum_ranks(grad, group), sums=True)
 
 
-def replicate_all(tensors: Sequence[Tensor], group: Group) -> list[Tensor]:
-    """`replicate`, with one all-reduce for the lot where their types allow."""
-    learned = [x for x in tensors if x.requires_grad and torch.is_grad_enabled()]
-    kinds = {(x.dtype, x.device, x.layout) for x in learned}
-    if group.size == 1 or len(learned) < 2 or len(kinds) > 1:
-        return [replicate(x, group) for x in tensors]
-    flat = replicate(torch.cat([x.reshape(-1) for x in learned]), group)
-    parts = flat.split([x.numel() for x in learned])
-    found = {id(x): part.view(x.shape) for x, part in zip(learned, parts, strict=True)}
-    return [found.get(id(x), x) for x in tensors]
+def together(run: Map, tensors: Sequence[Tensor]) -> list[Tensor]:
+    """An elementwise collective on each tensor, as one call if their types allow."""
+    if len(tensors) < 2 or len({(x.dtype, x.device, x.layout) for x in tensors}) > 1:
+        return [run(x) for x in tensors]
+    parts = run(torch.cat([x.reshape(-1) for x in tensors])).split([x.numel() for x in tensors])
+    return [part.view(x.shape) for x, part in zip(tensors, parts, strict=True)]
 
 
 def release(x: Tensor, group: Group) -> Tensor:
@@ -89,18 +91,23 @@ def _claim(x: Tensor, group: Group) -> Tensor:
     return linear_map(x, lambda x: x / group.size, lambda grad: release(grad, group))
 
 
+def _kind_of_rows(x: Tensor) -> tuple[object, ...]:
+    return tuple(x.shape[1:]), x.dtype, x.device.type
+
+
 def _gathered(x: Tensor, rows: Layout) -> Tensor:
     out = memory.empty((rows.total, *x.shape[1:]), x)
     out[rows.own] = x
-    for rank in range(rows.group.size):
-        rows.group.broadcast(out[rows.of(rank)], rank)
+    with rows.group.ledger.exchange("a gather", rows.counts, *_kind_of_rows(x)):
+        for rank in range(rows.group.size):
+            rows.group.broadcast(out[rows.of(rank)], rank)
     return out
 
 
 def _copies(x: Tensor, rows: Layout) -> Tensor:
     """Every rank's version of this rank's rows."""
     size = rows.group.size
-    copies = _send_rows(x, rows.group, [rows.count] * size, rows.counts)
+    copies = _send_rows(x, rows.group, [rows.count] * size, rows.counts, ("copies", rows.counts))
     return copies.view(size, rows.count, *x.shape[1:])
 
 
@@ -135,7 +142,8 @@ def share(x: Tensor, rows: Layout, ranks: range | None = None) -> Tensor:
     """
     if ranks is not None and len(ranks) < rows.group.size:
         leaving, arriving = _among(rows, ranks)
-        return send_rows(torch.cat([x] * len(ranks)), rows.group, arriving, leaving)
+        sizes = ("to some", rows.counts, ranks)
+        return send_rows(torch.cat([x] * len(ranks)), rows.group, arriving, leaving, sizes)
     return _exchange(
         x, rows.group, lambda x: _gathered(x, rows), lambda grad: scatter_sum(grad, rows)
     )
@@ -144,7 +152,7 @@ def share(x: Tensor, rows: Layout, ranks: range | None = None) -> Tensor:
 def scatter_sum(x: Tensor, rows: Layout, ranks: range | None = None) -> Tensor:
     """Partial sums `[N, ...]`, from all ranks or from `ranks`, to this rank's rows of their sum."""
     if ranks is not None and len(ranks) < rows.group.size:
-        copies = send_rows(x, rows.group, *_among(rows, ranks))
+        copies = send_rows(x, rows.group, *_among(rows, ranks), ("from some", rows.counts, ranks))
         return copies.view(len(ranks), rows.count, *x.shape[1:]).sum(0)
     return _exchange(
         x, rows.group, lambda x: _copies(x, rows).sum(0), lambda grad: share(grad, rows)
@@ -158,20 +166,28 @@ def shard(x: Tensor, rows: Layout) -> Tensor:
     return _exchange(x, rows.group, lambda x: x[rows.own].detach(), lambda grad: gather(grad, rows))
 
 
-def _send_rows(x: Tensor, group: Group, receive: Sequence[int], send: Sequence[int]) -> Tensor:
+def _send_rows(
+    x: Tensor, group: Group, receive: Sequence[int], send: Sequence[int], sizes: object
+) -> Tensor:
     out, width = memory.empty((sum(receive), *x.shape[1:]), x), math.prod(x.shape[1:])
     counts = ([n * width for n in receive], [n * width for n in send])
-    group.trade(out, x.contiguous(), *counts).wait()
+    with nullcontext() if sizes is None else group.ledger.exchange(sizes, *_kind_of_rows(x)):
+        group.trade(out, x.contiguous(), *counts).wait()
     return out
 
 
-def send_rows(x: Tensor, group: Group, receive: Sequence[int], send: Sequence[int]) -> Tensor:
-    """Sends the next `send[r]` rows to rank `r`, and joins the rows that arrive."""
+def send_rows(
+    x: Tensor, group: Group, receive: Sequence[int], send: Sequence[int], sizes: object = None
+) -> Tensor:
+    """Sends the next `send[r]` rows to rank `r`, and joins the rows that arrive.
+
+    If every rank's numbers follow from something that all ranks share, `sizes` is that.
+    """
     return _exchange(
         x,
         group,
-        lambda x: _send_rows(x, group, receive, send),
-        lambda grad: send_rows(grad, group, send, receive),
+        lambda x: _send_rows(x, group, receive, send, sizes),
+        lambda grad: send_rows(grad, group, send, receive, sizes and ("back", sizes)),
     )
 
 
@@ -182,7 +198,15 @@ def move_rows(x: Tensor, old: Layout, new: Layout) -> Tensor:
         ranges = pairwise(layout.bounds)
         return [max(0, min(own.stop, stop) - max(own.start, start)) for start, stop in ranges]
 
-    return send_rows(x, old.group, overlaps(new.own, old), overlaps(old.own, new))
+    sizes = ("a move", old.counts, new.counts)
+    return send_rows(x, old.group, overlaps(new.own, old), overlaps(old.own, new), sizes)
+
+
+def _transposing(
+    name: str, x: Tensor, rows: Layout, columns: Layout
+) -> AbstractContextManager[None]:
+    kind = (tuple(x.shape[1:-1]), x.dtype, x.device.type)
+    return rows.group.ledger.exchange(name, rows.counts, columns.counts, *kind)
 
 
 def to_columns(x: Tensor, rows: Layout, columns: Layout) -> Tensor:
@@ -192,14 +216,14 @@ def to_columns(x: Tensor, rows: Layout, columns: Layout) -> Tensor:
 
     def run(x: Tensor) -> Tensor:
         middle = x.shape[1:-1]
-        packed, send = (
-            memory.empty((x.numel(),), x),
-            columns.times(rows.count * middle.numel()).counts,
-        )
+        packed = memory.empty((x.numel(),), x)
+        send = [count * rows.count * middle.numel() for count in columns.counts]
         for piece, part in zip(packed.split(send), x.split(columns.counts, -1), strict=True):
             copy_rows(part, piece.view(part.shape))
         out = memory.empty((rows.total, *middle, columns.count), x)
-        rows.group.trade(out, packed, rows.times(out.shape[1:].numel()).counts, send).wait()
+        receive = [count * out.shape[1:].numel() for count in rows.counts]
+        with _transposing("rows to columns", x, rows, columns):
+            rows.group.trade(out, packed, receive, send).wait()
         return out
 
     return _exchange(x, rows.group, run, lambda grad: to_rows(grad, rows, columns))
@@ -212,12 +236,11 @@ def to_rows(x: Tensor, rows: Layout, columns: Layout) -> Tensor:
 
     def run(x: Tensor) -> Tensor:
         middle = x.shape[1:-1]
-        receive, send = (
-            columns.times(rows.count * middle.numel()).counts,
-            rows.times(x.shape[1:].numel()).counts,
-        )
+        receive = [count * rows.count * middle.numel() for count in columns.counts]
+        send = [count * x.shape[1:].numel() for count in rows.counts]
         packed = memory.empty((sum(receive),), x)
-        rows.group.trade(packed, x.contiguous(), receive, send).wait()
+        with _transposing("columns to rows", x, rows, columns):
+            rows.group.trade(packed, x.contiguous(), receive, send).wait()
         pieces = zip(packed.split(receive), columns.counts, strict=True)
         return join_columns([piece.view(rows.count, *middle, width) for piece, width in pieces])
 

@@ -2,7 +2,7 @@
 
 A rank notes that it has failed, has ended, or is blocked. Waiting alone never raises, because a
 slow rank looks like one that will not come. A deadlock is certain only once *every* rank is
-blocked in a collective too small to be still in transit, and not all in the same one.
+blocked in a collective for longer than its data can be in transit, and not all in the same one.
 """
 
 from __future__ import annotations
@@ -31,6 +31,7 @@ BARRIER_PATIENCE = 5  # In polls. A barrier carries no data,
 PATIENCE = 30  # but another collective may be queued behind a large one.
 REMINDER = 60  # In polls: when a rank says whom it is waiting for.
 SMALL = 1 << 16  # Bytes.
+SLOWEST = 1 << 20  # Bytes for each poll, which any link is taken to carry.
 
 _ADVICE = (
     "Every rank must run the same steps. Evaluate and save on all ranks, and put only the printing "
@@ -86,21 +87,21 @@ class Watch:
         elif "MASTER_PORT" not in os.environ or os.getenv("TORCHELASTIC_USE_AGENT_STORE") == "True":
             self.post("ended")  # Otherwise rank 0 holds the store, and may have left first.
 
-    def wait(self, work: dist.Work) -> None:
-        """Waits for an exchange of a few numbers on the CPU."""
+    def wait(self, work: dist.Work, nbytes: int) -> None:
+        """Waits for a collective on the CPU, in which this rank moves `nbytes`."""
         seen: deque[list[Note]] = deque(maxlen=3)
         polls = 0
         while not _ends(work):
             polls += 1
-            self.post(
-                "waits", f"pyg_neutron at {_place(sys._getframe())}", polls > BARRIER_PATIENCE
-            )
+            overdue = polls > BARRIER_PATIENCE + nbytes // SLOWEST
+            self.post("waits", f"pyg_neutron at {_place(sys._getframe())}", overdue)
             seen.append(notes := self.notes())
             idle = [
                 new != old and new.state in ("waits", "blocked")
                 for old, new in zip(seen[0], notes, strict=True)
             ]
-            if error := _first_failure(notes) or (all(idle) and _deadlock(notes)):
+            error = _first_failure(notes) or (overdue and _left_behind(notes, self.rank))
+            if error := error or (all(idle) and _deadlock(notes)):
                 self.abandoned = True
                 raise error
             if polls == REMINDER and not all(idle):
@@ -168,6 +169,16 @@ def _first_failure(notes: list[Note]) -> RuntimeError | None:
     return None
 
 
+def _left_behind(notes: list[Note], waiting: int) -> RuntimeError | None:
+    for rank, note in enumerate(notes):
+        if note.state == "ended":
+            return RuntimeError(
+                f"Only some ranks reached this collective: rank {rank} has ended while rank "
+                f"{waiting} waits for it. {_ADVICE}"
+            )
+    return None
+
+
 def consequence(error: Any) -> Any:
     """Marks an error that only passes on the failure of another rank."""
     error._is_consequence = True
@@ -183,12 +194,7 @@ def explained(error: BaseException) -> BaseException:
     if _watch is None or not isinstance(error, RuntimeError) or not _LOST.search(str(error)):
         return error
     notes = _watch.notes()
-    ended = [rank for rank, note in enumerate(notes) if note.state == "ended"]
-    if (cause := _first_failure(notes)) is None and ended:
-        cause = RuntimeError(
-            f"Only some ranks reached this collective: rank {ended[0]} has ended while rank "
-            f"{_watch.rank} waits for it. {_ADVICE}"
-        )
+    cause = _first_failure(notes) or _left_behind(notes, _watch.rank)
     lost = "Another rank has gone without a word: it was killed, crashed, or lost its network"
     return (cause or consequence(RuntimeError(lost))).with_traceback(error.__traceback__)
 

@@ -6,8 +6,9 @@ import atexit
 import os
 import secrets
 import time
+import weakref
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from . import failures
+from .ledger import NUMBERS, Ledger
 
 
 class Group:
@@ -24,7 +26,7 @@ class Group:
         self.handle = handle
         self.rank = 0 if handle is None else dist.get_rank(handle)
         self.size = 1 if handle is None else dist.get_world_size(handle)
-        self.agreements = 0  # So far. It names a point of the program that all ranks passed.
+        self.ledger = Ledger(weakref.proxy(self))
         self._takes_cpu = handle is None or "cpu" in dist.get_backend_config(handle)
         self.spans_hosts = False
         if self.size > 1:
@@ -58,6 +60,12 @@ class Group:
         self, out: Tensor, x: Tensor, receive: Sequence[int], send: Sequence[int]
     ) -> dist.Work:
         """Starts an exchange of contiguous tensors. `send` and `receive` count elements."""
+        self.ledger.before_collective()
+        return self._all_to_all(out, x, receive, send)
+
+    def _all_to_all(
+        self, out: Tensor, x: Tensor, receive: Sequence[int], send: Sequence[int]
+    ) -> dist.Work:
         receive, send = ([n * x.itemsize for n in counts] for counts in (receive, send))
         return dist.all_to_all_single(
             _bytes(out), _bytes(x), receive, send, group=self.handle, async_op=True
@@ -65,41 +73,78 @@ class Group:
 
     def trade(
         self, out: Tensor, x: Tensor, receive: Sequence[int], send: Sequence[int]
-    ) -> dist.Work | _Transfers:
+    ) -> _Watched | _Transfers:
         """`all_to_all`, for much data in both directions. The result can only be waited for."""
+        blank = partial(Group._blank_trade, weakref.proxy(self), x.dtype, x.device, receive, send)
+        self.ledger.before_collective(blank)
+        return self._trade(out, x, receive, send)
+
+    def _trade(
+        self, out: Tensor, x: Tensor, receive: Sequence[int], send: Sequence[int]
+    ) -> _Watched | _Transfers:
         if not (x.is_cpu and self.spans_hosts):
-            return self.all_to_all(out, x, receive, send)
+            return _Watched(self._all_to_all(out, x, receive, send), x, out.nbytes)
         outs, xs = (a.detach().view(-1).split(list(n)) for a, n in ((out, receive), (x, send)))
         return _Transfers(self, outs, xs)
 
-    def all_reduce(self, x: Tensor, op: str = "SUM") -> Tensor:
-        """Reduces a contiguous tensor in place."""
-        if self.size > 1 and x.numel() > 0:
-            wire = self._wire(x)
-            dist.all_reduce(wire, getattr(dist.ReduceOp, op), group=self.handle)
-            x.copy_(wire)
-        return x
+    def _blank_trade(
+        self, dtype: torch.dtype, device: torch.device, receive: Sequence[int], send: Sequence[int]
+    ) -> None:
+        out, x = (_blank(sum(counts), dtype, device) for counts in (receive, send))
+        self._trade(out, x, receive, send).wait()
+
+    def all_reduce(self, x: Tensor) -> Tensor:
+        """Sums a contiguous tensor in place."""
+        if self.size == 1 or x.numel() == 0:
+            return x
+        if self.rides_on_handshake(x):
+            bits = x.view(-1).to(torch.float64 if x.is_floating_point() else torch.int64)
+            found = torch.tensor(self.share(*bits.view(torch.int64).tolist()), device="cpu")
+            return x.copy_(found.view(bits.dtype).sum(0).view(x.shape))
+        wire, ranks = self._wire(x), weakref.proxy(self)
+        like = (wire.numel(), wire.dtype, wire.device)
+        with self.ledger.exchange("a sum", *like[:2]):
+            self.ledger.before_collective(lambda: ranks._all_reduce(_blank(*like)))
+            self._all_reduce(wire)
+        return x if wire is x else x.copy_(wire)
+
+    def _all_reduce(self, x: Tensor) -> None:
+        _Watched(dist.all_reduce(x, group=self.handle, async_op=True), x).wait()
+
+    @staticmethod
+    def rides_on_handshake(x: Tensor) -> bool:
+        """Whether `all_reduce` needs no message beside a handshake, as for a loss on a CPU."""
+        return x.is_cpu and 0 < x.numel() <= NUMBERS and not x.is_complex()
 
     def broadcast(self, x: Tensor, src: int) -> Tensor:
         """Overwrites `x` with that of rank `src` of this group."""
         if self.size > 1 and x.numel() > 0:
-            wire = self._wire(x).contiguous()
-            dist.broadcast(_bytes(wire), group=self.handle, group_src=src)
+            wire, ranks = self._wire(x).contiguous(), weakref.proxy(self)
+            like = (wire.numel(), wire.dtype, wire.device)
+            self.ledger.before_collective(lambda: ranks._broadcast(_blank(*like), src))
+            self._broadcast(wire, src)
             if wire is not x:
                 x.copy_(wire)
         return x
+
+    def _broadcast(self, x: Tensor, src: int) -> None:
+        work = dist.broadcast(_bytes(x), group=self.handle, group_src=src, async_op=True)
+        _Watched(work, x).wait()
 
     def transpose(self, rows: Sequence[Sequence[int]]) -> list[list[int]]:
         """Sends `rows[r]` to rank `r`, and returns what each rank sent here."""
         if self.size == 1:
             return [list(rows[0])]
+        if len(rows[0]) <= NUMBERS:
+            return self.ledger.handshake(rows)
+        self.ledger.before_collective()
+        return self.swap_numbers(rows)
+
+    def swap_numbers(self, rows: Sequence[Sequence[int]]) -> list[list[int]]:
+        """`transpose`, for the ledger itself."""
         x = torch.tensor(rows, dtype=torch.int64, device=self.message_device)
         out, counts = torch.empty_like(x), [x.size(1)] * self.size
-        try:  # Every step starts here, so this is where a missing rank is noticed.
-            work = self.all_to_all(out, x, counts, counts)
-            failures.watch().wait(work) if x.is_cpu else work.wait()
-        except RuntimeError as error:
-            raise failures.explained(error) from None
+        _Watched(self._all_to_all(out, x, counts, counts), x).wait()
         return out.tolist()
 
     def share(self, *numbers: int) -> list[list[int]]:
@@ -108,13 +153,32 @@ class Group:
 
     def share_object(self, value: Any) -> list[Any]:
         """Every rank's value, through pickle."""
+        if self.size == 1:
+            return [value]
+        self.ledger.before_collective()
+        return self.swap_objects(value)
+
+    def swap_objects(self, value: Any) -> list[Any]:
+        """`share_object`, for the ledger itself."""
         values = [value] * self.size
-        if self.size > 1:
-            dist.all_gather_object(values, value, group=self.handle)
+        dist.all_gather_object(values, value, group=self.handle)
         return values
 
     def _wire(self, x: Tensor) -> Tensor:
         return x.to(self.message_device) if x.is_cpu else x
+
+
+class _Watched:
+    """A collective whose `wait` notices a rank that will not come, and says why."""
+
+    def __init__(self, work: dist.Work, x: Tensor, arriving: int = 0) -> None:
+        self.work, self.on_cpu, self.nbytes = work, x.is_cpu, x.nbytes + arriving
+
+    def wait(self) -> None:
+        try:
+            failures.watch().wait(self.work, self.nbytes) if self.on_cpu else self.work.wait()
+        except RuntimeError as error:
+            raise failures.explained(error) from None
 
 
 class _Transfers:
@@ -138,6 +202,11 @@ class _Transfers:
     def wait(self) -> None:
         while self.works:  # A second wait would be for a second message.
             self.works.pop().wait()
+
+
+def _blank(count: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """With all bits set, which is NaN in every floating-point type."""
+    return torch.full((count * dtype.itemsize,), 255, dtype=torch.uint8, device=device).view(dtype)
 
 
 def _bytes(x: Tensor) -> Tensor:

@@ -41,6 +41,7 @@ T = TypeVar("T")
 
 _GRACE = 1.0  # Seconds in which the other ranks may still report, once one has failed.
 _OF_TORCHRUN = ("TORCHELASTIC_", "MASTER_")
+_APART = {"LOCAL_WORLD_SIZE": "1", **{f"NCCL_{way}_DISABLE": "1" for way in ("P2P", "SHM", "IB")}}
 _SUPERVISOR = (
     f"import sys; sys.path[:] = sys.argv[3:]; from {__name__} import _supervise; "
     "_supervise(sys.argv[1], int(sys.argv[2]))"
@@ -58,6 +59,11 @@ def launch(fn: Callable[..., T], *args: Any, nprocs: int = 2) -> T:
     Raises:
         RuntimeError: A rank raised or was killed. The message has the first cause's traceback.
     """
+    return run_ranks(fn, args, nprocs)
+
+
+def run_ranks(fn: Callable[..., T], args: tuple[Any, ...], nprocs: int, apart: bool = False) -> T:
+    """`launch`. With `apart`, each rank poses as a host, so that NCCL lets them share a GPU."""
     if not isinstance(nprocs, int) or nprocs < 1:
         raise ValueError(f"'nprocs' must be a whole number of at least 1, not {nprocs!r}")
     if not callable(fn):
@@ -72,7 +78,7 @@ def launch(fn: Callable[..., T], *args: Any, nprocs: int = 2) -> T:
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
-            env=_environment(nprocs),
+            env={**_environment(nprocs), **(_APART if apart else {})},
             start_new_session=True,
         ) as supervisor:
             try:
@@ -237,6 +243,8 @@ def _follow_supervisor() -> None:
 def _run(folder: str, rank: int, nprocs: int) -> None:
     threading.Thread(target=_follow_supervisor, daemon=True).start()
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank))
+    if int(os.environ["LOCAL_WORLD_SIZE"]) < nprocs:
+        os.environ["NCCL_HOSTID"] = f"rank{rank}"
     stream: Any
     for stream in (sys.stdout, sys.stderr):  # Whole lines, so that the ranks' output does not mix.
         stream.reconfigure(line_buffering=True, write_through=False)

@@ -34,6 +34,8 @@ class Layout:
 
     @classmethod
     def even(cls, group: Group, total: int, among: range | None = None) -> Layout:
+        if group.size == 1:
+            return cls(group, (total,))
         among = among or range(group.size)
         share, extra = divmod(total, len(among))
         counts = (share + (r - among.start < extra) if r in among else 0 for r in range(group.size))
@@ -56,7 +58,7 @@ class Layout:
 
     @property
     def total(self) -> int:
-        return self.bounds[-1]
+        return sum(self.counts)
 
     @property
     def count(self) -> int:

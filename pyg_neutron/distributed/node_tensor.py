@@ -23,6 +23,7 @@ from ..kernels.memory import are_aliases
 from . import collectives
 from .agreement import Agreement, hash_of
 from .layout import Layout
+from .ledger import Changing
 
 
 class NodeTensor(Tensor):
@@ -87,7 +88,7 @@ class NodeTensor(Tensor):
             f"the shape of {role}": (self._rows.counts, *local.shape[1:], local.dtype),
             f"whether {role} needs a gradient": local.requires_grad and torch.is_grad_enabled(),
             f"the operations or Python numbers that {role} comes from (for a step that depends on "
-            "the rank, call .full() or .local() first)": f"fingerprint {self._history:x}",
+            "the rank, call .full() or .local() first)": Changing(f"fingerprint {self._history:x}"),
         }
 
     @property
@@ -195,6 +196,21 @@ class NodeTensor(Tensor):
         cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         return cls._dispatch_below_autograd(func, args, kwargs or {})
+
+
+def _undispatched(read: Callable[..., Any]) -> Callable[..., Any]:
+    def run(*args: Any, **kwargs: Any) -> Any:
+        with DisableTorchFunctionSubclass():
+            return read(*args, **kwargs)
+
+    return run
+
+
+# The outer object knows these. A step asks for them so often that their dispatch would show.
+for _name in ("shape", "ndim", "dtype", "itemsize", "device", "is_cpu", "layout"):
+    setattr(NodeTensor, _name, property(_undispatched(getattr(Tensor, _name).__get__)))
+for _name in ("size", "dim", "numel", "is_floating_point"):
+    setattr(NodeTensor, _name, _undispatched(getattr(Tensor, _name)))
 
 
 def _own_gradient(grad: Tensor, rows: Layout) -> Tensor:

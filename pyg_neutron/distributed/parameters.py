@@ -14,14 +14,16 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.nn.parameter import is_lazy
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ..kernels.digest import digest
-from .agreement import Agreement
-from .collectives import sum_ranks
+from ..kernels.digest import digests
+from .agreement import Agreement, hash_of
+from .backward import passes_of, same_backward, when_backward_ends
+from .collectives import replicate, sum_ranks, together
 from .group import Group
 from .node_tensor import NodeTensor
 
 _MEMBER = "_neutron_member"
 _owners = WeakIdKeyDictionary()  # From a parameter to a weak reference to its `Replicas`.
+_hooked = WeakIdKeyDictionary()
 
 
 class Replicas:
@@ -31,7 +33,8 @@ class Replicas:
         self.group = group
         self.tables: list[dict[str, Any]] = []
         self.statistics: list[dict[str, Any]] = []
-        self._scheduled: int | None = None
+        self.unsummed: set[int] = set()  # The parameters whose gradients `_Shared` has left so.
+        passes_of(group).models.add(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Replicas, (self.group,)  # The copies of its modules enrol again.
@@ -46,7 +49,8 @@ class Replicas:
     def own(self, parameter: Any) -> None:
         if not _is_whole(parameter):
             return
-        if parameter not in _owners and parameter.is_floating_point():
+        if self.group.size > 1 and parameter not in _hooked and parameter.is_floating_point():
+            _hooked[parameter] = True
             # Frozen and lazy parameters refuse a hook, but will need one later.
             with torch._C.DisableTorchFunctionSubclass():
                 learns = parameter.requires_grad
@@ -71,29 +75,38 @@ class Replicas:
         for tensor in tensors:
             self.group.broadcast(tensor.data, 0)
 
+    def has_gradient_hooks(self) -> bool:
+        """Beside our own."""
+        return any(
+            p._backward_hooks or len(p._post_accumulate_grad_hooks or ()) > 1
+            for p in self.parameters()
+        )
+
     def schedule(self) -> None:
-        task = torch._C._current_graph_task_id()
-        if self.group.size > 1 and self._scheduled != task:
-            self._scheduled = task
-            # Last in the queue: `DistributedDataParallel` writes gradients until its own callback.
-            queue = torch.autograd.Variable._execution_engine.queue_callback
-            queue(lambda: queue(self._average))
+        if self.group.size > 1:
+            when_backward_ends(self.group, self._average)
 
     @torch.no_grad()
     def _average(self) -> None:
-        parameters, state = self.parameters(), self._state()
-        with Agreement(self.group, "backward") as agreement:
-            agreement.require({"the model's parameters": _shapes(parameters)})
-            agreement.compare(*state, *(p.grad for p in parameters))
-        if agreement.alike:  # The usual case: every rank computed the same loss.
-            return
-        kinds = [0 if p.grad is None else 1 if p.grad.is_sparse else 2 for p in parameters]
-        reports = self.group.share(int(digest(*state), 16) >> 1, *kinds)
-        values, *kinds_by_rank = zip(*reports, strict=True)
-        if len(set(values)) > 1:
+        """Sends the gradients that are known to be unsummed, and the others if they differ."""
+        everything, unsummed, self.unsummed = self.parameters(), self.unsummed, set()
+        parameters = [p for p in everything if id(p) in unsummed and p.grad is not None]
+        sent = set(map(id, parameters))
+        others = [p for p in everything if id(p) not in sent]
+        state = [x for x in self._state() if id(x) not in sent]  # Forward has compared the rest.
+        with Agreement(self.group, "backward", defer=True) as agreement:
+            agreement.require({"the model's parameters": _shapes(everything)})
+            agreement.require({"which parameters have met a NodeTensor": _places(everything, sent)})
+            found = digests([*state, *(p.grad for p in others)])
+        reports = self.group.share(hash_of(found[: len(state)]), hash_of(found[len(state) :]))
+        if len({of_values for of_values, _ in reports}) > 1:
             self.synchronize(state)
+        kinds = [_kind(p.grad) for p in parameters]
+        if len({of_grads for _, of_grads in reports}) > 1:  # The ranks' losses differ.
+            parameters += others
+            kinds += map(max, zip(*self.group.share(*(_kind(p.grad) for p in others)), strict=True))
         batches: dict[Any, list[Tensor]] = {}
-        for parameter, kind in zip(parameters, map(max, kinds_by_rank), strict=True):
+        for parameter, kind in zip(parameters, kinds, strict=True):
             if kind == 1:
                 self._average_sparse(parameter)
             elif kind == 2:
@@ -115,6 +128,51 @@ class Replicas:
         parameter.grad = torch.sparse_coo_tensor(
             rows[None], mean, parameter.shape, check_invariants=False
         )
+
+
+class _Shared(torch.autograd.Function):
+    """`replicate`, for parameters of one model. Where it can, backward leaves the sum to its end.
+
+    A gradient whose mean over the ranks is the true one will do until then, and a step then makes
+    one all-reduce at any depth. It will not do for `autograd.grad`, for a graph of the gradient,
+    or for a hook.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, replicas: Replicas, *parameters: Tensor) -> tuple[Tensor, ...]:
+        ctx.replicas, ctx.ids = replicas, set(map(id, parameters))
+        ctx.check = same_backward(replicas.group)
+        return tuple(p.detach() for p in parameters)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        ctx.check()
+        group = ctx.replicas.group
+        accumulates = torch.autograd._is_checkpoint_valid() and not torch.is_grad_enabled()
+        if group.ledger.any_has_hooks or not accumulates:
+            return None, *together(lambda grad: sum_ranks(grad, group), grads)
+        ctx.replicas.unsummed |= ctx.ids
+        return None, *(grad * group.size for grad in grads)
+
+
+def replicate_all(tensors: Sequence[Tensor], group: Group) -> list[Tensor]:
+    """Lets whole tensors enter work on divided ones, with as few all-reduces as can be."""
+    if group.size == 1 or not torch.is_grad_enabled():
+        return list(tensors)
+    by_owner: dict[Replicas | None, list[Tensor]] = {}
+    for x in tensors:
+        if x.requires_grad:
+            # A half type could overflow before its sum.
+            owner = _owner(x) if _is_whole(x) and x.itemsize > 2 else None
+            by_owner.setdefault(owner if owner and owner.group is group else None, []).append(x)
+    found: dict[int, Tensor] = {}
+    for owner, learned in by_owner.items():
+        if owner is None:
+            shared = together(lambda x: replicate(x, group), learned)
+        else:
+            shared = _Shared.apply(owner, *learned)
+        found.update(zip(map(id, learned), shared, strict=True))
+    return [found.get(id(x), x) for x in tensors]
 
 
 class _Member:
@@ -169,6 +227,14 @@ def _is_whole(parameter: Tensor | None) -> bool:
     return issubclass(type(parameter), Parameter)
 
 
+def _kind(grad: Tensor | None) -> int:
+    return 0 if grad is None else 1 if grad.is_sparse else 2
+
+
+def _places(tensors: Sequence[Tensor], ids: set[int]) -> list[int]:
+    return [at for at, x in enumerate(tensors) if id(x) in ids]
+
+
 def _dense_gradient(parameter: Tensor) -> Tensor:
     return torch.zeros_like(parameter) if parameter.grad is None else parameter.grad.to_dense()
 
@@ -178,7 +244,8 @@ def _shapes(tensors: Sequence[Tensor]) -> list[str]:
 
 
 def _owner(parameter: Tensor) -> Replicas | None:
-    return _owners[parameter]() if parameter in _owners else None
+    owner = _owners.get(parameter)
+    return owner and owner()
 
 
 def _on_gradient(parameter: Tensor) -> None:
@@ -207,7 +274,7 @@ def reconcile(name: str, tensors: Sequence[Tensor], group: Group) -> bool:
     as is needed after `reset_parameters` or a lazy start under different seeds.
     """
     parameters = _behind(tensors)
-    reports = group.share_object((_shapes(parameters), [digest(p) for p in parameters]))
+    reports = group.share_object((_shapes(parameters), digests(parameters)))
     if any(shapes != reports[0][0] for shapes, _ in reports):
         return False
     owners = {}

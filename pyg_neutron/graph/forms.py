@@ -21,7 +21,7 @@ Size = tuple[int, int]
 INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 
 # An entry lives as long as the caller's object does.
-_prepared = WeakIdKeyDictionary()
+_prepared, _values = WeakIdKeyDictionary(), WeakIdKeyDictionary()
 
 
 class Edges(NamedTuple):
@@ -147,7 +147,16 @@ def _read_matrix(adj_t: Any, size: Size) -> Edges:
         return (rows, second) if layout == torch.sparse_csc else (second, rows)
 
     topology = _once(adj_t, [first, second], size, ends)
+    if form == "torch.sparse" and not values.requires_grad:
+        values = _same_view(adj_t, values)
     return Edges(topology, 1, check_weight(values, topology.num_edges, topology.device), form)
+
+
+def _same_view(adj_t: Tensor, values: Tensor) -> Tensor:
+    """torch makes a new view at each call, but ranks remember by object what they found equal."""
+    if adj_t not in _values or not _values[adj_t].is_set_to(values):
+        _values[adj_t] = values.detach()
+    return _values[adj_t]
 
 
 def _expand(pointers: Tensor, count: int) -> Tensor:

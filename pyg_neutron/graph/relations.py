@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..kernels import readings
 from ..kernels.memory import preparing
 from .forms import INTEGERS, Edges
 from .operator import Operator
@@ -23,7 +24,9 @@ def check_types(edge_type: Tensor | None, num_edges: int, num_relations: int) ->
             f"'edge_type' must have one value for each of the {num_edges} edges "
             f"(got shape {list(edge_type.shape)})"
         )
-    low, high = map(int, edge_type.aminmax()) if num_edges else (0, 0)
+    low = high = 0
+    if num_edges:
+        low, high = readings.once(edge_type, "range", lambda: list(map(int, edge_type.aminmax())))
     if low < 0 or high >= num_relations:
         raise ValueError(
             f"'edge_type' holds {low if low < 0 else high}, but there are {num_relations} relations"

@@ -4,6 +4,7 @@ from collections.abc import Hashable
 
 from torch import Tensor
 
+from ..kernels import readings
 from ..kernels.digest import digest
 from ..storage import Streamed
 
@@ -23,5 +24,8 @@ def stamp(x: Tensor) -> Hashable:
     place = (x.data_ptr(), x.device, x.dtype, x.shape, x.stride())
     if x.is_inference():
         return place, digest(x)
-    seen = x if x.numel() <= HASHED else x[..., :: x.numel() // SAMPLED]
-    return place, x._version, digest(seen)
+    return place, x._version, readings.once(x, "stamp", lambda: _sampled(x), in_layers=True)
+
+
+def _sampled(x: Tensor) -> str:
+    return digest(x if x.numel() <= HASHED else x[..., :: x.numel() // SAMPLED])

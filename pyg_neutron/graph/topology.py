@@ -169,8 +169,11 @@ class Topology:
         """Gives the rows an order, once the graph has shown that this will pay."""
         self._calls += 1
         large = max(self.size) >= ORDER_NODES and self.num_edges >= ORDER_EDGES
-        if self._calls != ORDER_CALLS + 1 or not large or self.budget is not None:
-            return
+        if self._calls == ORDER_CALLS + 1 and large and self.budget is None:
+            self.order_rows()
+
+    def order_rows(self) -> None:
+        """Makes a GPU's kernels visit rows that share neighbours one after another."""
         if kernels.backend(self._csr.col) is not kernels.cuda:
             return  # A CPU gained at most a quarter, and nothing on two real graphs.
         if not kernels.cuda.uses_triton("spmm"):

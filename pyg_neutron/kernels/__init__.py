@@ -101,8 +101,8 @@ def attention(x: Tensor) -> ModuleType:
 def dropout(x: Tensor, p: float, key: Key, start: int) -> Tensor:
     """Dropout of the elements that stand at positions `start`, `start + 1`, ... of a tensor."""
     out = memory.empty(x.shape, x, result_dtype(x, x.dtype))
-    backend(x).dropout(key, start, p, readable(x.reshape(-1)), out.view(-1))
-    return out.to(x.dtype)
+    backend(x).dropout(key, start, p, readable(x.contiguous()), out)
+    return out if out.dtype == x.dtype else out.to(x.dtype)
 
 
 def random_bits(like: Tensor, key: Key, start: int) -> Tensor:

@@ -16,6 +16,7 @@ from . import memory
 from .cpu import matmul
 
 Map = Callable[[Tensor], Tensor]
+SMALL = 1 << 20  # Elements, below which a backward in Python costs more than it saves.
 
 
 class _LinearMap(torch.autograd.Function):
@@ -50,6 +51,8 @@ def refuse_second_derivative(what: str) -> None:
 def take_rows(x: Tensor, index: Tensor) -> Tensor:
     """`x[index]`, for an index without repeats."""
     count = x.size(0)
+    if x.numel() < SMALL:
+        return x.index_select(0, index)
 
     def run(x: Tensor) -> Tensor:
         return torch.index_select(x, 0, index, out=memory.empty((len(index), *x.shape[1:]), x))

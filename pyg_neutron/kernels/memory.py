@@ -63,13 +63,13 @@ def empty(shape: Sequence[int], like: Tensor, dtype: torch.dtype | None = None) 
     the result is an ordinary tensor either way.
     """
     dtype = dtype or like.dtype
-    nbytes = math.prod(shape) * dtype.itemsize
-    if _libc is None or not is_large(nbytes, like.device):
-        return torch.empty(shape, dtype=dtype, device=like.device)
+    nbytes, device = math.prod(shape) * dtype.itemsize, like.device
+    if _libc is None or not is_large(nbytes, device):
+        return torch.empty(shape, dtype=dtype, device=device)
     # glibc keeps freed blocks under 32 MiB. That doubled the memory of ranks with such tensors.
     if hasattr(_libc, "malloc_trim"):
         _libc.malloc_trim(0)
-    out = torch.empty(shape, dtype=dtype, device=like.device)
+    out = torch.empty(shape, dtype=dtype, device=device)
     skip = -out.data_ptr() % HUGE_PAGE
     start, length = out.data_ptr() + skip, (nbytes - skip) // HUGE_PAGE * HUGE_PAGE
     _libc.madvise(ctypes.c_void_p(start), ctypes.c_size_t(length), mmap.MADV_HUGEPAGE)

@@ -12,8 +12,9 @@ from torch_geometric.typing import Adj, Size
 from torch_geometric.utils import add_self_loops, remove_self_loops
 
 from .. import kernels
-from ..distributed import NodeTensor, collectives
+from ..distributed import Group, NodeTensor
 from ..distributed.agreement import Agreement
+from ..distributed.parameters import replicate_all
 from ..graph import Edges
 from ..graph.attention import attention_graph, listed_ends, listed_order
 from ..graph.forms import is_matrix
@@ -23,7 +24,7 @@ from ..propagation.attention import Attention
 from ..propagation.inputs import rows_of
 from ..propagation.placed import held, true_count
 from ..propagation.streamed_attention import StreamedAttention, StreamedGraph, can_stream
-from .base import TPLayer, add_bias, as_pair, is_simple_linear, transform
+from .base import TPLayer, add_bias, as_pair, is_simple_linear, is_small, transform
 
 
 class TPAttention(TPLayer):
@@ -37,8 +38,8 @@ class TPAttention(TPLayer):
         """What the results of `_maps` add to a score."""
         raise NotImplementedError
 
-    def _score_weights(self, edge_weight: Tensor | None) -> tuple[Tensor, Tensor | None]:
-        """`att`, and the map from edge features to keys, given `lin_edge`'s weight by heads."""
+    def _score_weights(self, group: Group, with_features: bool) -> tuple[Tensor, Tensor | None]:
+        """`att`, and the map from edge features to keys, for work that the ranks divide."""
         raise NotImplementedError
 
     def _project(
@@ -92,6 +93,10 @@ class TPAttention(TPLayer):
         hops: int = 1,
         teleport: float = 0.0,
     ) -> Any:
+        maps = [lin for lin in (*self._maps(), self.res) if lin is not None] if is_small(x) else []
+        if maps and all(map(is_simple_linear, maps)) and not with_weights:
+            plain = self._attend(x._local, edge_index, edge_attr, size, None, hops, teleport)
+            return NodeTensor(plain, x._rows)
         inputs = self._inputs(*as_pair(x))
         if with_weights:  # Every rank returns all edges, so all ranks may as well work on them.
             inputs.placement = None
@@ -104,11 +109,10 @@ class TPAttention(TPLayer):
             graph = attention_graph(edges, self.add_self_loops)
             features = None if features is None else self._listed(inputs, edges, features)
         value, source, target = self._project(inputs.x, inputs.x_dst, graph.num_targets)
-        by_heads = None if features is None else self.lin_edge.weight.unflatten(0, (self.heads, -1))
-        att, edge_weight = self._score_weights(by_heads)
+        att, edge_weight = self._score_weights(group, with_features=features is not None)
         value, source, target = inputs.divided(value, source, target)
         dropout = self.dropout if self.training else 0.0
-        with Agreement(group, inputs.name) as agreement:
+        with Agreement(group, inputs.name, defer=True) as agreement:
             if not 0 <= dropout <= 1:
                 raise ValueError(
                     f"dropout probability has to be between 0 and 1, but got {dropout}"
@@ -126,11 +130,9 @@ class TPAttention(TPLayer):
                 agreement.require(part._facts(role) if isinstance(part, NodeTensor) else {})
 
         (sources, own_value), (targets, own_target) = rows_of(value), rows_of(target)
-        att = collectives.replicate(att, group)
         keys = Keys(rows_of(source)[1], own_target, att, float(self.negative_slope))
         if edge_weight is not None:
-            weight = collectives.replicate(edge_weight, group)
-            keys = keys._replace(features=None if streams else features, weight=weight)
+            keys = keys._replace(features=None if streams else features, weight=edge_weight)
         dtype = torch.promote_types(value.dtype, att.dtype)
         attention = (StreamedAttention if streams else Attention)(
             graph, sources, targets, keys, own_value, dropout, inputs.placement
@@ -165,7 +167,7 @@ class TPAttention(TPLayer):
 
     def _listed(self, inputs: Inputs, edges: Edges, features: Tensor) -> Tensor:
         """`[E, edge_dim]` in the order of the attention graph, those of added loops included."""
-        features = held(collectives.replicate(features, inputs.group), edges.topology)
+        features = held(replicate_all([features], inputs.group)[0], edges.topology)
         if self.add_self_loops:
             index, features = remove_self_loops(torch.stack(edges.topology.ends()).long(), features)
             features = add_self_loops(index, features, self.fill_value, min(edges.topology.size))[1]
@@ -205,8 +207,11 @@ class TPGATv2Conv(TPAttention, GATv2Conv, replaces=GATv2Conv):
     def _keys(self, first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
         return first, second
 
-    def _score_weights(self, edge_weight: Tensor | None) -> tuple[Tensor, Tensor | None]:
-        return self.att[0], edge_weight
+    def _score_weights(self, group: Group, with_features: bool) -> tuple[Tensor, Tensor | None]:
+        if not with_features:
+            return replicate_all([self.att], group)[0].squeeze(0), None
+        att, weight = replicate_all([self.att, self.lin_edge.weight], group)
+        return att.squeeze(0), weight.unflatten(0, (self.heads, -1))
 
 
 class TPGATConv(TPAttention, GATConv, replaces=GATConv):
@@ -236,8 +241,10 @@ class TPGATConv(TPAttention, GATConv, replaces=GATConv):
     def _keys(self, first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
         return (first * self.att_src).sum(-1, True), (second * self.att_dst).sum(-1, True)
 
-    def _score_weights(self, edge_weight: Tensor | None) -> tuple[Tensor, Tensor | None]:
+    def _score_weights(self, group: Group, with_features: bool) -> tuple[Tensor, Tensor | None]:
         ones = self.att_src.new_ones(self.heads, 1)
-        if edge_weight is None:
+        if not with_features:
             return ones, None
-        return ones, (edge_weight * self.att_edge[0, :, :, None]).sum(1, keepdim=True)
+        att, weight = replicate_all([self.att_edge, self.lin_edge.weight], group)
+        by_heads = weight.unflatten(0, (self.heads, -1))
+        return ones, (by_heads * att[0, :, :, None]).sum(1, keepdim=True)

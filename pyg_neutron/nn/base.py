@@ -2,22 +2,25 @@
 
 from __future__ import annotations
 
-from functools import partial
-from typing import Any, ClassVar
+from collections.abc import Callable, Container
+from functools import partial, wraps
+from typing import Any, ClassVar, TypeGuard
 
 import torch
 from torch import Tensor
 from torch.nn import Module
 from torch_geometric.nn import Linear, MessagePassing, aggr
 
+from ..distributed import NodeTensor
 from ..distributed.rules import is_transforming
 from ..distributed.rules.call import leaves
-from ..kernels import dense
+from ..kernels import dense, readings
 from ..kernels.eager import eager
 from ..propagation import ChunkedPropagator, Inputs
-from ..propagation.inputs import group_of
+from ..propagation.inputs import group_of, rows_of
 from . import fallback
 
+FEW_ROWS = 1 << 14
 SWAPS: dict[type, type] = {}  # From a PyG layer to ours.
 _STEPS = ("message", "aggregate", "message_and_aggregate", "update", "edge_update")
 _HOOKS = [
@@ -46,7 +49,7 @@ class TPLayer(MessagePassing):
     def __init_subclass__(cls, replaces: type | None = None, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
         if "forward" in vars(cls) and cls.__module__.startswith(f"{__package__}."):
-            cls.forward = eager(cls.forward)
+            cls.forward = eager(_reading_once(cls.forward))
         if replaces is not None:
             cls._pyg, SWAPS[replaces] = replaces, cls
 
@@ -100,6 +103,25 @@ class TPLayer(MessagePassing):
         return fallback.finish(self, args, run, run())
 
 
+def _reading_once(forward: Callable[..., Any]) -> Callable[..., Any]:
+    """Lets the layers of one training step share what they read from a GPU."""
+
+    @wraps(forward)
+    def run(self: TPLayer, *args: Any, **kwargs: Any) -> Any:
+        x = _first_rows(args[0] if args else kwargs.get("x"))
+        if x is None or x.is_cpu or not torch.is_grad_enabled() or is_transforming():
+            return forward(self, *args, **kwargs)
+        return readings.call_layer(self, x, lambda: forward(self, *args, **kwargs), _first_rows)
+
+    return run
+
+
+def _first_rows(value: Any) -> Any:
+    """The stored rows of a tensor, or of the first in a pair. `None` for anything else."""
+    x = value[0] if isinstance(value, tuple | list) and value else value
+    return rows_of(x)[1] if isinstance(x, Tensor) and x.dim() > 0 else None
+
+
 def _defines_propagate(holder: Any) -> bool:
     """PyG puts a generated `propagate` on every class, and a bound original on some modules."""
     found = vars(holder).get("propagate")
@@ -120,6 +142,12 @@ def swap_layers(model: Module) -> None:
 def as_pair(x: Any) -> tuple[Any, Any]:
     """The features of the sources and of the targets."""
     return (x[0], x[1]) if isinstance(x, tuple | list) else (x, x)
+
+
+def is_small(x: Any) -> TypeGuard[NodeTensor]:
+    """Whether `x` is all here, and so short that dispatch would cost as much as the work."""
+    rows = x._rows if isinstance(x, NodeTensor) else None
+    return rows is not None and rows.group.size == 1 and rows.total < FEW_ROWS and not rows.budget
 
 
 def has_hooks(module: Module) -> bool:
@@ -147,15 +175,36 @@ def transform(lin: Any, x: Tensor) -> Tensor:
     return dense.linear(x, lin.weight, lin.bias) if is_simple_linear(lin) else lin(x)
 
 
-def can_reorder(lin: Module, x: Tensor, weights: torch.dtype | None) -> bool:
-    """Whether `lin` may change places with a propagation, which is cheaper on the narrower side."""
+def autocast_dtype(x: Tensor) -> torch.dtype | None:
+    """The half type that autocast would give a linear map of `x`, if any."""
+    device = x.device.type
+    if x.dtype == torch.float64 or not torch.is_autocast_enabled(device):
+        return None
+    return torch.get_autocast_dtype(device)
+
+
+def can_reorder(
+    lin: Module, x: Tensor, weights: torch.dtype | None, autocasts: Container[torch.dtype] = ()
+) -> bool:
+    """Whether `lin` may change places with a propagation, which is cheaper on the narrower side.
+
+    Half types could overflow in between. `autocasts` are those that the caller can deal with.
+    """
+    half, dtype = autocast_dtype(x), x.dtype
     return (
         is_simple_linear(lin)
         and x.layout == torch.strided
-        and x.dtype in (torch.float32, torch.float64)  # Half types could overflow in between.
-        and torch.promote_types(x.dtype, weights or x.dtype) == x.dtype
-        and not torch.is_autocast_enabled(x.device.type)
+        and (half is None or half in autocasts)
+        and (dtype in (torch.float32, torch.float64) or dtype == half == torch.bfloat16)
+        and torch.promote_types(dtype, weights or dtype) == dtype
     )
+
+
+def with_late_bias(out: Tensor, lin: Any) -> Tensor:
+    """Ends a `lin` whose weight was applied before the propagation that gave `out`."""
+    if (half := autocast_dtype(out)) is None:
+        return add_bias(out, lin.bias)
+    return add_bias(out.to(half), None if lin.bias is None else lin.bias.to(half))
 
 
 def add_bias(out: Tensor, bias: Tensor | None) -> Tensor:

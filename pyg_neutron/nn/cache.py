@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..graph import Edges, Operator
-from ..kernels.digest import digest
+from ..kernels import readings
 
 
 class CachedGraph:
@@ -52,4 +52,5 @@ class CachedGraph:
 
 
 def _identity(edges: Edges) -> tuple[str, str]:
-    return edges.topology.fingerprint, digest(edges.weight)
+    (of_weight,) = readings.fingerprints([edges.weight])
+    return edges.topology.fingerprint, of_weight

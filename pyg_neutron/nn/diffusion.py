@@ -11,12 +11,14 @@ from torch_geometric.nn import APPNP, GCN2Conv, LGConv, SGConv
 from torch_geometric.typing import Adj
 
 from ..distributed import NodeTensor
+from ..distributed.rules.local import row_wise
 from ..distributed.rules.random import dropout_from, shared_key
 from ..graph import Operator
 from ..graph.normalization import sum_operator
 from ..kernels import dense
 from ..propagation.inputs import group_of
-from .base import TPLayer, add_bias, can_reorder, transform
+from ..storage.linear import linear
+from .base import TPLayer, can_reorder, transform, with_late_bias
 from .gcn import normalized
 
 
@@ -39,10 +41,9 @@ class TPSGConv(TPLayer, SGConv, replaces=SGConv):
         edges = inputs.edges(edge_index, edge_weight, self.flow)
         hops = [inputs.normalized(edges, False, self.add_self_loops)] * self.K
         narrows = self.K > 0 and not self.cached and self.out_channels < x.size(1)
-        if narrows and can_reorder(self.lin, x, edges.dtype):
-            return add_bias(
-                self.propagator._multiply(hops, dense.linear(x, self.lin.weight)), self.lin.bias
-            )
+        if narrows and can_reorder(self.lin, x, edges.dtype, autocasts=[torch.bfloat16]):
+            out = self.propagator._multiply(hops, dense.linear(x, self.lin.weight))
+            return with_late_bias(out, self.lin)
         x = self.propagator._multiply(hops, x)
         self._cached_x = x.detach() if self.cached and self.K > 0 else None
         return transform(self.lin, x)
@@ -110,8 +111,12 @@ class TPGCN2Conv(TPLayer, GCN2Conv, replaces=GCN2Conv):
         )
 
     def _mapped(self, x: Tensor, weight: Tensor, factor: float) -> Tensor:
-        identity = torch.eye(self.channels, dtype=weight.dtype, device=weight.device)
-        return dense.linear(x, factor * identity.lerp(weight.t(), self.beta))
+        return row_wise(_partly_linear, [x], weight, self.beta, factor)
+
+
+def _partly_linear(x: Tensor, weight: Tensor, share: float, factor: float) -> Tensor:
+    identity = torch.eye(len(weight), dtype=weight.dtype, device=weight.device)
+    return linear(x, factor * identity.lerp(weight.t(), share))
 
 
 class TPLGConv(TPLayer, LGConv, replaces=LGConv):

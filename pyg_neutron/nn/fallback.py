@@ -14,8 +14,8 @@ from torch_geometric.nn import MessagePassing
 
 from ..distributed import NodeTensor, collectives
 from ..distributed.agreement import Agreement, close_on_all_ranks
+from ..distributed.equality import equal_on_all_ranks
 from ..distributed.rules.call import leaves, map_tensors
-from ..distributed.rules.local import equal_on_all_ranks
 from ..graph.forms import is_matrix
 from ..kernels.digest import digest
 from ..kernels.eager import eager

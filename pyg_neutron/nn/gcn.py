@@ -3,21 +3,29 @@
 from __future__ import annotations
 
 from functools import partial
-from typing import Any, TypeGuard
+from typing import Any
 
+import torch
 from torch import Tensor
 from torch_geometric.nn import GCNConv
 from torch_geometric.typing import Adj
 
-from ..distributed import NodeTensor
 from ..graph import Operator
 from ..graph.normalization import sum_operator
 from ..kernels import dense
-from .base import TPLayer, add_bias, can_reorder, is_simple_linear, transform
+from .base import (
+    TPLayer,
+    add_bias,
+    autocast_dtype,
+    can_reorder,
+    is_simple_linear,
+    is_small,
+    transform,
+)
 from .cache import CachedGraph
 from .constant import goes_first, propagated
 
-FEW_ROWS = 1 << 14
+HALF_TYPES = (torch.bfloat16, torch.float16)
 
 
 def normalized(
@@ -41,12 +49,6 @@ def normalized(
     return operator
 
 
-def _is_small(x: Tensor) -> TypeGuard[NodeTensor]:
-    """Whether `x` is all here, and so short that dispatch would cost as much as the work."""
-    rows = x._rows if isinstance(x, NodeTensor) else None
-    return rows is not None and rows.group.size == 1 and rows.total < FEW_ROWS and not rows.budget
-
-
 class TPGCNConv(TPLayer, GCNConv, replaces=GCNConv):
     r"""PyG's `GCNConv` (Kipf and Welling, 2017), with its arguments and its `state_dict`.
 
@@ -61,7 +63,7 @@ class TPGCNConv(TPLayer, GCNConv, replaces=GCNConv):
         reason = "a pair of features" if isinstance(x, tuple | list) else self._obstacle(x)
         if reason:
             return self._with_pyg(reason, x, edge_index, edge_weight)
-        if _is_small(x) and is_simple_linear(self.lin):
+        if is_small(x) and is_simple_linear(self.lin):
             return x._like(self._convolve(x._local, edge_index, edge_weight))
         return self._convolve(x, edge_index, edge_weight)
 
@@ -76,7 +78,7 @@ class TPGCNConv(TPLayer, GCNConv, replaces=GCNConv):
         operator = normalized(self, x, edge_index, edge_weight, self.improved)
         run = partial(self.propagator._multiply, [operator] * hops, teleport=teleport)
         lin = self.lin
-        movable = can_reorder(lin, x, operator.dtype) and lin.bias is None
+        movable = can_reorder(lin, x, operator.dtype, autocasts=HALF_TYPES) and lin.bias is None
         fixed = hops > 0 and not operator.requires_grad
         if movable and fixed and goes_first(self, x, operator.topology, lin):
             x = propagated(self, x, operator, run, (hops, teleport))
@@ -84,6 +86,12 @@ class TPGCNConv(TPLayer, GCNConv, replaces=GCNConv):
             x = run(x)
         else:
             return add_bias(run(transform(lin, x)), self.bias)
+        if (half := autocast_dtype(x)) is not None:
+            # The sums could overflow float16, though PyG's order would not.
+            with torch.autocast(x.device.type, half, enabled=half == torch.bfloat16):
+                out = transform(lin, x)
+            out = add_bias(out, self.bias)
+            return out.to(torch.promote_types(out.dtype, x.dtype))
         if self.bias is not None and self.bias.dtype == x.dtype:
             return dense.linear(x, lin.weight, self.bias)
         return add_bias(transform(lin, x), self.bias)

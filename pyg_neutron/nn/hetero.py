@@ -13,10 +13,12 @@ from torch_geometric.nn import HeteroConv, RGCNConv
 from torch_geometric.typing import Adj, SparseTensor
 
 from ..distributed.agreement import Agreement
+from ..distributed.equality import equal_on_all_ranks
 from ..distributed.rules.gathering import whole_of
+from ..distributed.rules.local import row_wise
 from ..graph.relations import check_types, relation_operator
-from ..kernels import dense
 from ..propagation.placed import held, true_count
+from ..storage.linear import linear
 from .base import SWAPS, TPLayer, add_bias, as_pair
 
 # Relations are transformed and propagated together, up to this many elements of messages.
@@ -55,42 +57,43 @@ class TPRGCNConv(TPLayer, RGCNConv, replaces=RGCNConv):
             edge_type = edge_index.storage.value()
         edges = inputs.edges(edge_index, None, self.flow, ids=not features)
         types = whole_of(edge_type, inputs.name)
-        with Agreement(inputs.group, inputs.name) as agreement:
-            agreement.compare(check_types(types, true_count(edges.topology), self.num_relations))
-        if not agreement.alike:
+        with Agreement(inputs.group, inputs.name, defer=True):
+            check_types(types, true_count(edges.topology), self.num_relations)
+        if not equal_on_all_ranks(inputs.name, [types], inputs.group):
             raise ValueError(
                 f"{inputs.name}: the ranks differ in 'edge_type'. Seed the ranks alike"
             )
 
-        weight, out, types = self._weights(), None, held(types, edges.topology)
+        out, types = None, held(types, edges.topology)
         step = max(1, MESSAGES // max(1, source.size(0) * self.out_channels))
         for first in range(0, self.num_relations, step):
             relations = range(first, min(first + step, self.num_relations))
-            joined = weight[first : first + step].transpose(0, 1).flatten(1)
-            messages = _times(source, joined).view(
-                source.size(0) * len(relations), self.out_channels
-            )
+            messages = row_wise(self._messages, [source], self.weight, self.comp, relations)
+            messages = messages.view(source.size(0) * len(relations), self.out_channels)
             operator = relation_operator(edges, types, relations, self._reduce == "mean")
             part = self.propagator._multiply([operator], inputs.divided(messages)[0], like=target)
             out = part if out is None else out.add_(part)
         assert out is not None
         out = out.to(torch.promote_types(out.dtype, torch.get_default_dtype()))  # As PyG's sum is.
-        return add_bias(
-            out if self.root is None else add_bias(out, _times(target, self.root)), self.bias
-        )
+        if self.root is not None:
+            out = add_bias(out, row_wise(_times, [target], self.root))
+        return add_bias(out, self.bias)
 
-    def _weights(self) -> Tensor:
-        """`[relations, in_channels, out_channels]`."""
-        if self.num_bases is not None:
-            return torch.tensordot(self.comp, self.weight, 1)
-        if self.num_blocks is not None:
-            return torch.stack([torch.block_diag(*blocks) for blocks in self.weight])
-        return self.weight
+    def _messages(self, x: Tensor, weight: Tensor, comp: Tensor | None, relations: range) -> Tensor:
+        """What `x` sends under each of the `relations`, side by side."""
+        chosen = slice(relations.start, relations.stop)
+        if comp is not None:
+            weight = torch.tensordot(comp[chosen], weight, 1)
+        elif self.num_blocks is not None:
+            weight = torch.stack([torch.block_diag(*blocks) for blocks in weight[chosen]])
+        else:
+            weight = weight[chosen]
+        return _times(x, weight.transpose(0, 1).flatten(1))
 
 
 def _times(x: Tensor, weight: Tensor) -> Tensor:
     """Node ids stand for one-hot rows."""
-    return dense.linear(x, weight.t()) if x.is_floating_point() else F.embedding(x, weight)
+    return linear(x, weight.t()) if x.is_floating_point() else F.embedding(x, weight)
 
 
 class TPHeteroConv(HeteroConv):

@@ -12,13 +12,22 @@ from torch_geometric.nn import GINConv, GraphConv, SAGEConv
 from torch_geometric.typing import Adj, Size
 
 from ..distributed import NodeTensor
+from ..distributed.rules.local import row_wise
 from ..graph import Edges
 from ..graph.forms import is_matrix
 from ..graph.normalization import mean_operator, sum_operator
 from ..kernels import dense
 from ..propagation import Inputs
 from ..propagation.inputs import group_of
-from .base import TPLayer, add_bias, as_pair, can_reorder, is_simple_linear, transform
+from .base import (
+    TPLayer,
+    add_bias,
+    as_pair,
+    can_reorder,
+    is_simple_linear,
+    transform,
+    with_late_bias,
+)
 from .constant import goes_first, is_constant, propagated
 
 
@@ -42,21 +51,27 @@ class _Neighbours(TPLayer):
     def _kept(self, inputs: Inputs, edges: Edges, x: Tensor) -> Tensor:
         """The aggregate of an `x` that `is_constant`. Do not write to it."""
         learns = edges.weight is not None and edges.weight.requires_grad
-        if learns or self._reduce in ("max", "min") or group_of(x) is not inputs.group:
+        if learns or group_of(x) is not inputs.group:
             return self._aggregate(inputs, edges, x)
         operator = (mean_operator if self._reduce == "mean" else sum_operator)(edges, x.dtype)
-        run = partial(self.propagator._multiply, [operator], like=inputs.x_dst)
+        run = partial(self.propagator._reduce, edges, reduce=self._reduce, like=inputs.x_dst)
         targets = inputs.x_dst._rows if isinstance(inputs.x_dst, NodeTensor) else None
-        return propagated(self, x, operator, run, targets)
+        return propagated(self, x, operator, run, (self._reduce, targets))
 
     def _mapped(self, lin: Any, inputs: Inputs, edges: Edges, x: Tensor) -> Tensor:
         """`lin` of the aggregate, propagating on its narrower side unless `x` is constant."""
-        linear = self._reduce in ("sum", "mean") and can_reorder(lin, x, edges.dtype)
-        if linear and goes_first(self, x, edges.topology, lin):
-            return transform(lin, self._kept(inputs, edges, x))
-        if linear and lin.weight.size(0) < x.size(1):
-            return add_bias(self._aggregate(inputs, edges, dense.linear(x, lin.weight)), lin.bias)
-        return transform(lin, self._aggregate(inputs, edges, x))
+        linear = self._reduce in ("sum", "mean")
+        movable = linear and can_reorder(lin, x, edges.dtype, autocasts=[torch.bfloat16])
+        narrows = movable and lin.weight.size(0) < x.size(1)
+        if narrows and not goes_first(self, x, edges.topology, lin):
+            out = self._aggregate(inputs, edges, dense.linear(x, lin.weight))
+            return with_late_bias(out, lin)
+        # Backward holds the input of a `lin` that learns, so keeping it costs nothing at the peak.
+        keeps = is_simple_linear(lin) and lin.weight.requires_grad
+        aggregate = (
+            self._kept if keeps and is_constant(self, x, edges.topology) else self._aggregate
+        )
+        return transform(lin, aggregate(inputs, edges, x))
 
 
 class TPSAGEConv(_Neighbours, SAGEConv, replaces=SAGEConv):
@@ -112,7 +127,11 @@ class TPGINConv(_Neighbours, GINConv, replaces=GINConv):
             return self.nn(self._aggregate(inputs, edges, inputs.x))
         aggregate = self._kept if is_constant(self, inputs.x, edges.topology) else self._aggregate
         out = aggregate(inputs, edges, inputs.x)
-        return self.nn(torch.addcmul(out, 1 + self.eps, inputs.x_dst))
+        return self.nn(row_wise(_with_own, [out, inputs.x_dst], self.eps))
+
+
+def _with_own(out: Tensor, x: Tensor, eps: Tensor) -> Tensor:
+    return torch.addcmul(out, 1 + eps, x)
 
 
 def _plus(out: Tensor, lin: Any, root: Tensor) -> Tensor:

@@ -46,7 +46,7 @@ class Call:
         """A linear map and a propagation, on the narrower side."""
         x, stage = self.x, self.recorder.stage
         if getattr(self.conv, "aggr", None) in ("max", "min"):
-            return lin(self.propagate(x))
+            return lin(self.reused())
         if self._goes_first() and x.size(1) <= WIDER * width:
             return lin(self.reused())
         narrow = x.size(1) < width and not (stage and stage[0] == 0)  # P ranks get no features.

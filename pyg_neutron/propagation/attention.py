@@ -55,7 +55,7 @@ class Attention:
     ) -> tuple[Tensor, Tensor | None]:
         """The sums as `[n, heads, channels]` and, if asked for, the whole `[E, heads]` weights."""
         value = self._columns(self.value, self.sources)
-        heads, dropout = self._even(self.heads), self._dropout()
+        dropout = self._dropout()
         if self.by_heads and hops == 1 and not (with_weights or teleport):
             keys = self._keys(value)
             if self.idle:
@@ -77,7 +77,7 @@ class Attention:
             z = z.lerp(value, teleport) if teleport else z
         weights = None
         if with_weights and self.by_heads:
-            weights = collectives.gather(alpha.t(), heads).t()
+            weights = collectives.gather(alpha.t(), self._even(self.heads)).t()
         elif with_weights:  # Each rank holds all the weights, but only a part of their gradient.
             weights = collectives.release(alpha, self.group)
         return self._rows(z.to(dtype)), weights
@@ -119,6 +119,8 @@ class Attention:
 
     def _columns(self, x: Tensor, rows: Layout) -> Tensor:
         """`[n, heads, channels]` to this rank's heads or channels of all nodes."""
+        if self.group.size == 1:
+            return x
         columns = self._layout(x.size(2))
         if not self.by_heads:
             return collectives.to_columns(x, rows, columns)
@@ -126,12 +128,16 @@ class Attention:
         return own.unflatten(1, (self._even(self.heads).count, x.size(2)))
 
     def _rows(self, x: Tensor) -> Tensor:
+        if self.group.size == 1:
+            return x
         x = x.flatten(1) if self.by_heads else x
         rows = collectives.to_rows(x, self.targets, self._layout(self.channels))
         return rows.view(self.targets.count, self.heads, self.channels)
 
     def _own(self, x: Tensor) -> Tensor:
         """This rank's heads or channels of a `[heads, channels, ...]` parameter."""
+        if self.group.size == 1:
+            return x.to(self.wide)
         own = self._even(x.size(0 if self.by_heads else 1)).own
         return (x[own] if self.by_heads else x[:, own]).to(self.wide)
 

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from ..distributed import Layout
-from ..distributed.agreement import Agreement, same_backward
+from ..distributed.agreement import Agreement
+from ..distributed.backward import same_backward
 from ..graph import Operator
 from ..kernels import memory
 from ..kernels.cpu.sparse import tile_width

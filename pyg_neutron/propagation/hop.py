@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .. import kernels
-from ..distributed.agreement import same_backward
+from ..distributed.backward import same_backward
 from ..distributed.collectives import to_columns
 from ..graph import Operator
 from ..kernels.matrix import Matrix

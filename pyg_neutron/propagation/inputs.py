@@ -12,10 +12,10 @@ from torch_geometric import EdgeIndex
 from .. import kernels
 from ..distributed import Group, Layout, NodeTensor, collectives
 from ..distributed.agreement import Agreement, close_on_all_ranks
-from ..distributed.parameters import reconcile
+from ..distributed.equality import equal_on_all_ranks
+from ..distributed.parameters import replicate_all
 from ..distributed.placement import Placement
 from ..distributed.rules.gathering import whole_of
-from ..distributed.rules.local import equal_on_all_ranks
 from ..graph import Edges, Operator, read_edges
 from ..graph.forms import is_matrix
 from ..graph.normalization import gcn_operator
@@ -69,7 +69,9 @@ class Inputs:
         """
         group, x = self.group, self.x
         graph, weight = whole_of(graph, self.name), whole_of(edge_weight, self.name)
-        with Agreement(group, self.name) as agreement:
+        # Without parameters or gradients, nothing else would tell that only some ranks are here.
+        learns = group.size > 1 and torch.is_grad_enabled() and x.requires_grad
+        with Agreement(group, self.name, defer=learns or bool(self.parameters)) as agreement:
             if x.dtype not in kernels.FLOATS and not ids:
                 raise ValueError(f"{self.name} needs floating-point features (got {x.dtype})")
             sizes, edges = self._size(graph, flow, size), None
@@ -80,19 +82,17 @@ class Inputs:
                 raise ValueError(f"The graph is on {edges.topology.device}, 'x' on {x.device}")
             edges.topology.count_call()
             weight = edges.weight
-            shared = [*self.parameters, *([] if weight is None else [weight])]
             if group.size > 1:
-                learns = [p.requires_grad and torch.is_grad_enabled() for p in shared]
                 agreement.require({"the graph ('edge_index')": edges.topology.fingerprint})
                 agreement.require({"the type of 'edge_weight'": weight is None or weight.dtype})
-                agreement.require({"which weights need a gradient": learns})
-                agreement.compare(*shared)
-        equal = agreement.alike or reconcile(self.name, shared, group)
+                agreement.require({"whether 'x' needs a gradient": learns})
+        shared = [*self.parameters, *([] if weight is None else [weight])]
+        equal = equal_on_all_ranks(self.name, shared, group, uses=False)
         if weight is None:
             return edges
         if not equal:
             self._require_close("'edge_weight'", weight)
-        return edges._replace(weight=held(collectives.replicate(weight, group), edges.topology))
+        return edges._replace(weight=held(replicate_all([weight], group)[0], edges.topology))
 
     def normalized(self, edges: Edges, improved: bool, add_loops: bool) -> Operator:
         """GCN's operator. Under a placement, only the P ranks see what is wrong with weights."""
@@ -103,7 +103,7 @@ class Inputs:
     def edge_values(self, name: str, values: Any, shapes: list[tuple[int, ...]]) -> Tensor | None:
         """Another argument with a row for each edge, whole, and equal on all ranks."""
         values = whole_of(values, self.name)
-        with Agreement(self.group, self.name) as agreement:
+        with Agreement(self.group, self.name, defer=True) as agreement:
             if values is not None and tuple(values.shape) not in shapes:
                 raise ValueError(
                     f"'{name}' must have shape {list(shapes[0])} (got {list(values.shape)})"
@@ -111,7 +111,9 @@ class Inputs:
             agreement.require(
                 {f"the type of '{name}'": values is None or (values.dtype, values.dim())}
             )
-        if values is not None and not equal_on_all_ranks(self.name, [values], self.group):
+        if values is not None and not equal_on_all_ranks(
+            self.name, [values], self.group, uses=False
+        ):
             self._require_close(f"'{name}'", values)
         return values
 

@@ -79,7 +79,8 @@ class Pipeline:
         return self.columns.group
 
     def adjoint(self) -> Pipeline:
-        return replace(self, operator=self.operator.t(), sources=self.targets, targets=self.sources)
+        settings = (self.columns, self.num_chunks, self.overlap, self.wire)
+        return Pipeline(self.operator.t(), self.targets, self.sources, *settings)
 
     def run(
         self,
@@ -95,12 +96,42 @@ class Pipeline:
         `x` is `[n, F]` if `from_rows`, else `[N, f]`. `to_rows` says the same of the result.
         `start` is `[N, f]`.
         """
-        if self.wire is not None and self.group.size > 1:
+        if self.group.size == 1 or not (from_rows or to_rows):
+            return self._at_home(x, start, dtype), x if keep else None
+        if self.wire is not None:
             sent = x.to(self.wire) if from_rows and x.dtype == torch.float32 else x
             result = self.wire if to_rows and dtype == torch.float32 else dtype
             out, kept = replace(self, wire=None).run(sent, start, from_rows, to_rows, result, keep)
             return out.to(dtype), None if kept is None else kept.to(x.dtype)
-        chunked = self.num_chunks > 1 and self.group.size > 1
+        layouts = (self.sources.counts, self.targets.counts, self.columns.counts)
+        pieces = self._pieces() if self.num_chunks > 1 else None
+        kinds = (from_rows and x.dtype, to_rows and dtype, x.device.type)
+        with self.group.ledger.exchange(layouts, pieces, kinds, self.operator.topology.is_shared):
+            return self._run(x, start, from_rows, to_rows, dtype, keep)
+
+    def _at_home(self, x: Tensor, start: Tensor | None, dtype: torch.dtype) -> Tensor:
+        """With no exchange on either side."""
+        wide, count = sum_dtype(dtype), self.targets.total
+        product = self.operator.product(wide, None, 0, (0, count), False)
+        adds = start is not None or self.operator.topology.budget is not None
+        written = wide if adds else kernels.result_dtype(x, dtype)
+        out = memory.empty((count, self.columns.count), x, written)
+        with span("P"):
+            product(
+                kernels.readable(x), out if start is None else out.copy_(start), start is not None
+            )
+        return out if written == dtype else out.to(dtype)
+
+    def _run(
+        self,
+        x: Tensor,
+        start: Tensor | None,
+        from_rows: bool,
+        to_rows: bool,
+        dtype: torch.dtype,
+        keep: bool,
+    ) -> tuple[Tensor, Tensor | None]:
+        chunked = self.num_chunks > 1
         shared = self.operator.topology.is_shared
         split = source_split(self.sources) if chunked and from_rows and not shared else None
         wide, last = sum_dtype(dtype), split.num_parts - 1 if split else 0

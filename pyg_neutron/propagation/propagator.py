@@ -150,12 +150,12 @@ class _Sides:
     def __init__(self, operator: Operator, x: Tensor, like: Tensor | None, settings: Any) -> None:
         self.sources, local = rows_of(x)
         group, width = self.sources.group, math.prod(x.shape[1:])
-        with Agreement(group, "propagate") as agreement:
+        with Agreement(group, "propagate", defer=True) as agreement:
             self.columns = self.sources.columns(width)
             require_edges(operator, x, self.columns.count > 0)
             if isinstance(x, NodeTensor):
                 agreement.require({**x._facts("'x'"), "the settings": settings})
-        self.x, self.local = x, local.reshape(self.sources.count, width)
+        self.x, self.local = x, local if x.dim() == 2 else local.reshape(self.sources.count, width)
         self.targets = layout_like(group, operator.shape[0], like, x)
 
     def result(self, z: Tensor) -> Tensor:

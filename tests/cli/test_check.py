@@ -12,7 +12,7 @@ from pyg_neutron.cli import check, comparisons, main
 from pyg_neutron.nn.base import SWAPS
 from pyg_neutron.planning import hardware
 
-from support import needs_cuda, rank
+from support import needs_cuda, needs_stand_in, rank
 
 
 def test_every_layer_has_a_check():
@@ -35,6 +35,8 @@ def test_bad_arguments(capsys):
     with mock.patch.object(torch.cuda, "is_available", lambda: False):
         assert main(["check", "--device", "cuda"]) == 1
     assert "--device cpu" in capsys.readouterr().err
+    assert main(["check", "--device", "cpu", "--nccl"]) == 1
+    assert "--nccl needs a GPU" in capsys.readouterr().err
 
 
 @pytest.mark.ranks(2)
@@ -69,10 +71,7 @@ def on_a_stand_in():
         return status or check.report(f"{device.NAME}:0", ["rates"])
 
 
-@pytest.mark.skipif(
-    not hasattr(torch._C, "_acc") or torch.cuda.is_available(),
-    reason="needs torch's Python devices",
-)
+@needs_stand_in
 def test_every_check_on_a_stand_in_for_a_gpu(capsys):
     status, out = pn.launch(on_a_stand_in), capsys.readouterr().out
     assert status == 0, out
@@ -80,5 +79,8 @@ def test_every_check_on_a_stand_in_for_a_gpu(capsys):
 
 
 @needs_cuda
-def test_every_check_on_the_gpus():
-    assert main(["check"]) == 0
+@pytest.mark.parametrize("flags", [[], ["--nccl"]])
+def test_every_check_on_the_gpus(flags, capsys):
+    assert main(["check", *flags]) == 0
+    out = capsys.readouterr().out
+    assert "cannot compile" not in out and not (flags and "NCCL was not checked" in out)

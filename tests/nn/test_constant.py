@@ -15,7 +15,7 @@ from torch_geometric.nn import GCNConv, GINConv, GraphConv, SAGEConv
 import pyg_neutron as pn
 from pyg_neutron.data.placing import place
 from pyg_neutron.distributed.placement import Placement
-from pyg_neutron.nn import constant, gcn
+from pyg_neutron.nn import base, constant
 from pyg_neutron.propagation.pipeline import Pipeline
 
 from support import (
@@ -136,7 +136,7 @@ def test_no_bit_depends_on_earlier_steps():
     data = random_data()
     data = pn.FeatureSlicedData.from_data(Data(x=data.x.float(), edge_index=data.edge_index))
     model = pn.TPGCNConv(5, 2)
-    with mock.patch.object(constant, "SMALL", 1), mock.patch.object(gcn, "FEW_ROWS", 0):
+    with mock.patch.object(constant, "SMALL", 1), mock.patch.object(base, "FEW_ROWS", 0):
         first = model(data.x, data.edge_index)
         assert_same(model(data.x, data.edge_index), first.full(), tol=0)
         kept = constant._kept[model]

@@ -109,7 +109,7 @@ def test_a_rank_computes_before_the_other_has_sent(tmp_path):
     )
 
     def held_back(out, x, *args, **kwargs):
-        if dist.get_rank() == 1 and x.nbytes > 100:
+        if dist.get_rank() == 1 and x.nbytes > 200:
             finished.append(store.get("computed"))
         return exchange(out, x, *args, **kwargs)
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from numbers import Number
 from types import EllipsisType, NoneType
 from typing import Any
@@ -19,6 +19,7 @@ RULES: dict[Any, Rule] = {}
 _NAMESPACES = (torch, Tensor, F, torch.special, torch.linalg)
 # Arguments that print alike on all ranks if they are equal. A device may differ.
 _VALUES = (Number, slice, torch.dtype, NoneType, EllipsisType)
+_NESTS = (list, tuple, dict)
 _AUGMENTED = {
     f"__i{name}__"
     for name in (
@@ -52,20 +53,21 @@ def rule(names: str) -> Callable[[Rule], Rule]:
     return register
 
 
-def leaves(value: Any) -> Iterator[Any]:
-    if isinstance(value, list | tuple | dict):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from leaves(item)
-    else:
-        yield value
+def leaves(value: Any) -> list[Any]:
+    if not isinstance(value, _NESTS):
+        return [value]
+    found: list[Any] = []
+    for item in value.values() if isinstance(value, dict) else value:
+        found += leaves(item) if isinstance(item, _NESTS) else (item,)
+    return found
 
 
 def map_tensors(convert: Callable[[Any], Any], value: Any) -> Any:
-    if isinstance(value, Tensor):
-        return convert(value)
+    if not isinstance(value, _NESTS):
+        return convert(value) if isinstance(value, Tensor) else value
     if isinstance(value, dict):
         return {key: map_tensors(convert, item) for key, item in value.items()}
-    if isinstance(value, list | tuple) and any(isinstance(x, Tensor) for x in leaves(value)):
+    if any(isinstance(x, Tensor) for x in leaves(value)):
         items = [map_tensors(convert, item) for item in value]
         return getattr(type(value), "_make", type(value))(items)
     return value
@@ -100,6 +102,8 @@ class Call:
 
     def history(self) -> int:
         """The history of the result: that of the operands, and this call's numbers."""
+        if isinstance(x := self.input, NodeTensor) and x._rows.group.size == 1:
+            return 0  # There is no rank to compare it with.
         parts = [
             x._history if isinstance(x, NodeTensor) else x
             for x in leaves((self.args, self.kwargs))
@@ -109,7 +113,8 @@ class Call:
         return hash_of((self.name, parts))
 
     def mapped(self, convert: Callable[[Any], Any]) -> Call:
-        return Call(self.func, map_tensors(convert, self.args), map_tensors(convert, self.kwargs))
+        args = [map_tensors(convert, value) for value in self.args]
+        return Call(self.func, args, map_tensors(convert, self.kwargs))
 
     def run(self) -> Any:
         return self.func(*self.args, **self.kwargs)

@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from .. import collectives
+from ..equality import equal_on_all_ranks
 from ..node_tensor import NodeTensor
 from .call import RULES, Call, rule
-from .local import equal_on_all_ranks, wrap
+from .local import wrap
 from .shapes import whole_meta
 
 

@@ -12,14 +12,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ...kernels import readings
 from ...kernels.dense import take_rows
 from .. import collectives
 from ..agreement import Agreement
+from ..equality import equal_on_all_ranks, same_mask
 from ..layout import Layout
 from ..node_tensor import NodeTensor
 from .call import Call, rule
 from .gathering import gathered, warn_if_large, whole_of
-from .local import equal_on_all_ranks, locally, wrap
+from .local import locally, wrap
 from .rowwise import spares_rows
 
 ALL = slice(None)
@@ -105,36 +107,43 @@ def _select(x: NodeTensor, index: Any) -> NodeTensor | None:
     if (found := _selection(x, index)) is None:
         return None
     own, rows = found
-    if isinstance(own, Tensor) and own.dim() == 1:
-        return NodeTensor(take_rows(x._local, own.nonzero().view(-1)), rows, x._history)
+    if isinstance(own, Tensor) and own.dtype != torch.bool:
+        return NodeTensor(take_rows(x._local, own), rows, x._history)
     return wrap(x._local[own], x, rows, x._history)
 
 
 def _selection(x: NodeTensor, index: Any) -> tuple[Any, Layout] | None:
-    """A slice or mask as it applies to the stored rows, and the layout of what it selects."""
+    """A slice or mask as it applies to the stored rows, and the layout of what it selects.
+
+    A mask of one axis becomes the positions of those rows.
+    """
     rows, group = x._rows, x._rows.group
     divided = isinstance(index, NodeTensor) and index._rows == rows
     if isinstance(index, Tensor) and not divided:
         index = whole_of(index, "indexing")
-    with Agreement(group, "indexing") as agreement:
+    is_mask = isinstance(index, Tensor)
+    with Agreement(group, "indexing", defer=is_mask) as agreement:
         if isinstance(index, slice) and (index.step or 1) < 0:
             raise ValueError("step must be greater than zero")
-        if isinstance(index, Tensor) and index.shape != x.shape[: index.dim()]:
+        if is_mask and index.shape != x.shape[: index.dim()]:
             raise IndexError(
                 f"The shape of the mask {list(index.shape)} does not match the shape of the "
                 f"indexed tensor {list(x.shape)}"
             )
         agreement.require(index._facts("the mask") if divided else {})
-        agreement.compare(None if divided else index)
-    if not agreement.alike:
+        if not is_mask:
+            agreement.compare(index)
+    if not (divided or (same_mask(index, group) if is_mask else agreement.alike)):
         return None
 
     if divided:
         own = index._local.bool()
-        return own, Layout(group, tuple(count for (count,) in group.share(int(own.sum()))))
-    if isinstance(index, Tensor):
-        counts = tuple(int(part.count_nonzero()) for part in index.split(rows.counts))
-        return index[rows.own].to(x.device, torch.bool), Layout(group, counts)
+        own = own.nonzero().view(-1) if own.dim() == 1 else own
+        count = len(own) if own.dtype != torch.bool else int(own.sum())
+        return own, Layout(group, tuple(count for (count,) in group.share(count)))
+    if is_mask:
+        own, counts = readings.once(index, f"rows {rows.counts}", lambda: _selected(index, rows))
+        return own.to(x.device), Layout(group, counts)
     chosen = range(*index.indices(rows.total))
     before = [
         len(range(chosen.start, min(bound, chosen.stop), chosen.step)) for bound in rows.bounds
@@ -146,13 +155,23 @@ def _selection(x: NodeTensor, index: Any) -> tuple[Any, Layout] | None:
     return own, Layout(group, tuple(np.diff(before).tolist()))
 
 
+def _selected(mask: Tensor, rows: Layout) -> tuple[Tensor, tuple[int, ...]]:
+    """This rank's part of a whole mask, and how much it selects on each rank."""
+    own = mask[rows.own] if rows.group.size > 1 else mask
+    own = own.nonzero().view(-1) if mask.dim() == 1 else own.bool()
+    if rows.group.size == 1 and mask.dim() == 1:
+        return own, (len(own),)
+    counts = torch.stack([part.count_nonzero() for part in mask.split(rows.counts)])
+    return own, tuple(counts.tolist())
+
+
 def _fetch(x: NodeTensor, index: Tensor, name: str, lowest: int) -> tuple[Tensor, Tensor]:
     """Each row that `index` names, once, and `index` as positions among them."""
     rows, group = x._rows, x._rows.group
     index = whole_of(index, name).to(x.device)
     if group.size == 1:
         return x._local, index
-    with Agreement(group, name) as agreement:
+    with Agreement(group, name, defer=True) as agreement:  # Until the ranks swap their counts.
         agreement.require(x._facts())
         low, high = map(int, index.aminmax()) if index.numel() else (0, -1)
         if low < lowest or high >= rows.total:

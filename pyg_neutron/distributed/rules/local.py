@@ -10,24 +10,12 @@ import torch
 from torch import Tensor
 
 from .. import collectives
-from ..agreement import Agreement
-from ..group import Group
+from ..equality import equal_on_all_ranks
 from ..layout import Layout
 from ..node_tensor import NodeTensor
-from ..parameters import reconcile
+from ..parameters import replicate_all
 from .call import Call, map_tensors
 from .gathering import whole_of
-
-
-def equal_on_all_ranks(name: str, tensors: Sequence[Tensor], group: Group) -> bool:
-    """Whether plain tensors may enter work on divided rows, which takes them to be equal."""
-    if group.size == 1 or not tensors:
-        return True
-    with Agreement(group, name) as agreement:
-        learns = [x.requires_grad and torch.is_grad_enabled() for x in tensors]
-        agreement.require({"which operands need a gradient": learns})
-        agreement.compare(*tensors)
-    return agreement.alike or reconcile(name, tensors, group)
 
 
 def localize(call: Call, by_rows: Sequence[Tensor]) -> tuple[Call, Layout] | None:
@@ -43,6 +31,8 @@ def localize(call: Call, by_rows: Sequence[Tensor]) -> tuple[Call, Layout] | Non
     plain = [x for x in tensors if not isinstance(x, NodeTensor)]
     if any(x.layout != torch.strided for x in plain):
         return None
+    if not plain and all(id(x) in cut and x._rows is rows for x in tensors):
+        return call.mapped(lambda x: x._local), rows
     if not equal_on_all_ranks(call.name, plain, rows.group):
         return None
     found, whole = {}, {}
@@ -53,9 +43,7 @@ def localize(call: Call, by_rows: Sequence[Tensor]) -> tuple[Call, Layout] | Non
             found[id(x)] = collectives.shard(whole_of(x, call.name), rows)
         else:
             whole[id(x)] = whole_of(x, call.name)
-    found.update(
-        zip(whole, collectives.replicate_all(list(whole.values()), rows.group), strict=True)
-    )
+    found.update(zip(whole, replicate_all(list(whole.values()), rows.group), strict=True))
     return call.mapped(lambda x: found[id(x)]), rows
 
 
@@ -69,6 +57,16 @@ def locally(call: Call, by_rows: Sequence[Tensor], func: Callable[..., Any] | No
         call.input._written(call.history())
         return call.input
     return wrap(result, call.input, rows, call.history())
+
+
+def row_wise(func: Callable[..., Tensor], by_rows: Sequence[Tensor], *weights: Any) -> Tensor:
+    """`func(*by_rows, *weights)`, for a `func` that treats each row alone.
+
+    What it derives from the weights needs no comparison and no all-reduce of its own.
+    """
+    call = Call(func, (*by_rows, *weights), {})
+    result = locally(call, by_rows)
+    return call.run() if result is NotImplemented else result
 
 
 def wrap(result: Any, source: Any, rows: Layout, history: int) -> Any:

@@ -16,6 +16,7 @@ from .call import RULES, Call
 from .local import localize
 from .rowwise import spanning_rows
 
+MANY_ROWS = 1 << 16
 _OVER_CLASSES = (F.cross_entropy, F.nll_loss)
 _ELEMENTWISE = (
     F.mse_loss,
@@ -45,38 +46,45 @@ def _loss(call: Call) -> Any:
         return NotImplemented
 
     local, rows = found
-    with Agreement(rows.group, call.name) as agreement:  # A bad label stops every rank.
+    # A bad label stops every rank. On a CPU, the sum of the losses is the handshake that tells.
+    with Agreement(rows.group, call.name, defer=x.is_cpu and reduction != "none") as agreement:
         for at, operand in enumerate(call.args):
             if isinstance(operand, NodeTensor):
                 agreement.require(operand._facts(("the input", "the target")[at]))
         agreement.require({"the options": f"fingerprint {call.history():x}"})
         if reduction == "none":
             return NodeTensor(local.run(), rows, call.history())
-        if rows.group.size == 1:
+        # On a GPU, torch's own sum over classes runs in a single block of threads.
+        is_slow = over_classes and not x.is_cpu and rows.count >= MANY_ROWS
+        if rows.group.size == 1 and not is_slow:
             return local.run()
         given = torch.promote_types(x.dtype, target.dtype)
-        if (wide := sum_dtype(given)) == given:
+        if (wide := sum_dtype(given)) == given and not is_slow:
             total = call.func(*local.args, **{**local.kwargs, "reduction": "sum"})
             dtype = total.dtype
-        else:  # The sum of many losses overflows float16.
+        else:  # The sum of many losses would also overflow float16.
             each = call.func(*local.args, **{**local.kwargs, "reduction": "none"})
             total, dtype = each.sum(dtype=wide), each.dtype
-        count = _divisor(local, over_classes, reduction).to(total)
-    total, count = collectives.sum_ranks(torch.stack([total, count]), rows.group)
+        count = _divisor(local, over_classes, reduction)
+        count = count.to(total) if isinstance(count, Tensor) else total.new_full((), count)
+    if rows.group.size > 1:
+        total, count = collectives.sum_ranks(torch.stack([total, count]), rows.group)
     return (total.clone() if reduction == "sum" else total / count).to(dtype)
 
 
-def _divisor(local: Call, over_classes: bool, reduction: str) -> Tensor:
+def _divisor(local: Call, over_classes: bool, reduction: str) -> Tensor | int:
     """This rank's share of what a mean divides by."""
     x, target = local.args
     if reduction == "batchmean":
-        return torch.tensor(len(x))
+        return len(x)
     if not over_classes:
-        return torch.tensor(x.numel())
+        return x.numel()
     if target.is_floating_point():
-        return torch.tensor(x.numel() // max(1, x.size(1)))
+        return x.numel() // max(1, x.size(1))
     counted, weight = target != local.kwargs["ignore_index"], local.kwargs["weight"]
-    return counted.sum() if weight is None else weight.detach()[target[counted].long()].sum()
+    if weight is None:
+        return counted.sum()
+    return weight.detach()[target.long() * counted].where(counted, 0).sum()
 
 
 RULES.update(dict.fromkeys(_OVER_CLASSES + _ELEMENTWISE, _loss))

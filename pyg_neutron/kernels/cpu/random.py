@@ -56,6 +56,7 @@ def _dropout(
 
 
 def dropout(key: Key, start: int, p: float, x: Tensor, out: Tensor) -> None:
+    x, out = x.view(-1), out.view(-1)
     for part, first, words in spans(key, start, out.numel()):
         count = part.stop - part.start
         rate = (drop_threshold(p), keep_scale(p))

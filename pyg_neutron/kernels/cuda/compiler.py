@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import cache, wraps
 from importlib import import_module
 from importlib.util import find_spec
@@ -33,10 +34,21 @@ def uses_triton(name: str) -> bool:
     return has_triton() and name not in failures
 
 
+def cdiv(a: int, b: int) -> int:
+    """Triton's own helpers take microseconds."""
+    return -(-a // b)
+
+
+def power_of_two(at_least: int) -> int:
+    return 1 << max(0, at_least - 1).bit_length()
+
+
 def launch(kernel: Any, grid: tuple[int, ...], first: Tensor, *args: Any, **options: Any) -> None:
     """Runs `kernel(first, *args)` on the current stream of the device that holds `first`."""
+    device = first.get_device()
+    is_current = not first.is_cuda or device == torch.cuda.current_device()
     try:
-        with torch.cuda.device(first.get_device()):
+        with nullcontext() if is_current else torch.cuda.device(device):
             kernel[grid](first, *args, enable_fp_fusion=True, **options)
     except Exception as error:  # Triton, ptxas and the C compiler each raise their own kinds.
         raise CompileError(f"{type(error).__name__}: {error}") from error

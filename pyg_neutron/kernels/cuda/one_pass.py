@@ -9,14 +9,13 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
-import triton
 from torch import Tensor
 
 from ..counter import Key
 from ..keys import EdgeDropout, KeyGradients, Keys, Neighbours
 from ..matrix import Matrix
 from . import triton_attention as kernels
-from .compiler import launch
+from .compiler import cdiv, launch, power_of_two
 from .csr import expand
 from .segments import Segments, segments_of
 from .triton_random import as_bits, dropout_arguments
@@ -55,7 +54,7 @@ class OnePass(NamedTuple):
         if segments.num_pieces:
             launch(
                 kernels.join_softmax_kernel,
-                (segments.cut_row.numel(), heads, triton.cdiv(width, 64)),
+                (segments.cut_row.numel(), heads, cdiv(width, 64)),
                 *(segments.cut_row, segments.cut_ptr, scratch, scratch_lse),
                 *(edges.matrix.first_row, out, stats, heads, width),
                 num_warps=1,
@@ -119,10 +118,10 @@ class OnePass(NamedTuple):
         source, target, att, slope, features, weight = self.keys
         assert features is not None and weight is not None
         (count, edge_dim), (heads, depth) = features.shape, att.shape
-        padded = max(16, triton.next_power_of_2(edge_dim))
-        channels = max(16, min(2048 // padded, triton.next_power_of_2(heads * depth)))
+        padded = max(16, power_of_two(edge_dim))
+        channels = max(16, min(2048 // padded, power_of_two(heads * depth)))
         edges = 32 if padded <= 64 else 16
-        programs = max(1, min(FEATURE_PROGRAMS, triton.cdiv(count, edges)))
+        programs = max(1, min(FEATURE_PROGRAMS, cdiv(count, edges)))
         sums = att.new_empty(programs, edge_dim, heads, depth)
         grad_features = att.new_zeros(features.shape) if features.requires_grad else None
         row, by_feature = expand(a.rowptr, count), _by_feature(weight)
@@ -158,7 +157,7 @@ class OnePass(NamedTuple):
         tile = tile_for(heads, max(depth, width), gathered.itemsize)
         launch(
             kernel,
-            (triton.cdiv(segments.total, tile.segments), heads // tile.heads),
+            (cdiv(segments.total, tile.segments), heads // tile.heads),
             *segments.arguments,
             *(a.col, a.rowptr if edges.adds_loops else None, a.first_row),
             *(source, target, att, as_bits(slope)),
@@ -167,7 +166,7 @@ class OnePass(NamedTuple):
             *results,
             *(heads, depth, width, 0 if features is None else features.size(1)),
             *(self.is_shared, self.dropout is not None),
-            *(triton.next_power_of_2(depth), triton.next_power_of_2(width)),
+            *(power_of_two(depth), power_of_two(width)),
             *(tile.segments, tile.heads, tile.unroll if features is None else 1),
             num_warps=tile.warps,
             **flags,
@@ -183,7 +182,7 @@ class Tile(NamedTuple):
 
 def tile_for(heads: int, width: int, itemsize: int) -> Tile:
     """One warp with a vector in each thread and as many heads as fit won a sweep on an H100."""
-    padded, warp = triton.next_power_of_2(width), 32 * VECTOR // itemsize
+    padded, warp = power_of_two(width), 32 * VECTOR // itemsize
     rows = min(16, max(1, warp // padded))  # With more, Triton converts layouts in the loop.
     together = min(rows, heads & -heads)
     warps = min(16, max(1, padded // (2 * warp)))

@@ -27,6 +27,7 @@ def random_bits(key: Key, start: int, out: Tensor) -> None:
 
 @prefers_triton("triton_random")
 def dropout(key: Key, start: int, p: float, x: Tensor, out: Tensor) -> None:
+    x, out = x.view(-1), out.view(-1)
     for part, bits in _bits(key, start, out):
         factor = (bits >> 1 >= drop_threshold(p)).to(sum_dtype(x.dtype)) * keep_scale(p)
         torch.mul(x[part], factor, out=out[part])

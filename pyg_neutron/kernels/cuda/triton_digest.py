@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .compiler import launch
+from .compiler import cdiv, launch
 from .triton_random import scramble
 
 TILE = 2048
@@ -28,7 +28,7 @@ def fold_kernel(words, sums, count, block, blocks, TILE: tl.constexpr):
 
 def fold(words: Tensor, block: int) -> Tensor:
     count = words.numel()
-    blocks, programs = triton.cdiv(count, block), triton.cdiv(min(block, count), TILE)
+    blocks, programs = cdiv(count, block), cdiv(min(block, count), TILE)
     sums = words.new_empty((blocks, programs), dtype=torch.int64)
     launch(fold_kernel, (programs,), words, sums, count, block, blocks, TILE)
     return sums.sum(1)

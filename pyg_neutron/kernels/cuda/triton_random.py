@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ..counter import HIGH_STEP, Key, drop_threshold, keep_scale
-from .compiler import launch
+from .compiler import cdiv, launch
 
 BLOCK = 2048
 _HIGH_STEP = tl.constexpr(HIGH_STEP)
@@ -64,6 +64,6 @@ def dropout_arguments(key: Key, p: float) -> tuple[int, int, int, int]:
 
 def dropout(key: Key, start: int, p: float, x: Tensor, out: Tensor) -> None:
     if count := out.numel():
-        grid = (triton.cdiv(count, BLOCK),)
-        arguments = (x.contiguous(), out, count, start, *dropout_arguments(key, p))
+        grid = (cdiv(count, BLOCK),)
+        arguments = (x, out, count, start, *dropout_arguments(key, p))
         launch(dropout_kernel, grid, *arguments, BLOCK)

@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ..matrix import Matrix
-from .compiler import launch
+from .compiler import cdiv, launch, power_of_two
 from .segments import segments_of
 from .triton_spmm import ALIGN_DEGREE, VECTOR, copying_pays, is_aligned, packed, padded_width
 
@@ -48,12 +48,12 @@ def edge_dots(a: Matrix, left: Tensor, right: Tensor, out: Tensor) -> None:
         width = padded_width(right)
         left, right = packed(left, width), packed(right, width)
     width = left.size(1)
-    columns = min(COLUMNS, triton.next_power_of_2(width))
+    columns = min(COLUMNS, power_of_two(width))
     rows = min(4, max(1, 32 * VECTOR // right.itemsize // columns))
     for first_column in range(0, width, columns):
         launch(
             sddmm_kernel,
-            (triton.cdiv(segments.total, rows),),
+            (cdiv(segments.total, rows),),
             *segments.arguments,
             *(a.col, left, right, out, first_column),
             *(left.stride(0), right.stride(0), out.stride(0), width, first_column > 0),

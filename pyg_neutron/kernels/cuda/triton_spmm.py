@@ -17,7 +17,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ..matrix import Matrix, Product, sum_dtype
-from .compiler import launch
+from .compiler import cdiv, launch, power_of_two
 from .segments import Segments, segments_of
 
 VECTOR = 16  # Bytes that a thread loads at once.
@@ -39,7 +39,7 @@ class Tile(NamedTuple):
 def tile_for(width: int, itemsize: int) -> Tile:
     """The settings that won a sweep on an H100."""
     vector = VECTOR // itemsize
-    columns = min(16 * vector, 1 << (width - 1).bit_length())
+    columns = min(16 * vector, power_of_two(width))
     threads = max(1, columns // vector)  # For one row of `x`.
     if threads >= 8:
         return Tile(128 // threads, 1, columns, unroll=4, warps=4)
@@ -179,14 +179,14 @@ def pack_kernel(
 def packed(x: Tensor, width: int, scale: Tensor | None = None) -> Tensor:
     """A contiguous copy of `x * scale[:, None]`, with zeros up to column `width`."""
     out = x.new_empty(x.size(0), width)
-    grid = (triton.cdiv(out.numel(), 2048),)
+    grid = (cdiv(out.numel(), 2048),)
     launch(pack_kernel, grid, x, scale, out, x.size(0), x.stride(0), x.size(1), width)
     return out
 
 
 def padded_width(x: Tensor) -> int:
     step = (SECTOR if x.size(1) * x.itemsize > VECTOR else VECTOR) // x.itemsize
-    return triton.cdiv(x.size(1), step) * step
+    return cdiv(x.size(1), step) * step
 
 
 def is_aligned(x: Tensor) -> bool:
@@ -255,7 +255,7 @@ def _reduce(
 
     def join(rows: int) -> None:
         cuts = (segments.cut_row, segments.cut_ptr, scratch)
-        launch(join_kernel, (rows, triton.cdiv(width, 64)), *cuts, *finish, *constants, num_warps=1)
+        launch(join_kernel, (rows, cdiv(width, 64)), *cuts, *finish, *constants, num_warps=1)
 
     if accumulate and segments.num_pieces:
         join(0)  # If it cannot be compiled, nothing must have been added yet.
@@ -263,7 +263,7 @@ def _reduce(
     launch(
         reduce_kernel,
         # One tile of columns ends before the next begins, so more of its rows stay in cache.
-        (triton.cdiv(segments.total, tile.segments), triton.cdiv(read, tile.columns)),
+        (cdiv(segments.total, tile.segments), cdiv(read, tile.columns)),
         *segments.arguments,
         *(a.col, a.values, own, weight, scratch),
         *finish,
@@ -280,7 +280,7 @@ def join_sums(segments: Segments, scratch: Tensor, out: Tensor) -> None:
     """Writes the sum of each cut row's pieces in `scratch` to `out`. Both are contiguous."""
     if segments.num_pieces:
         width = out.shape[1:].numel()
-        grid = (segments.cut_row.numel(), triton.cdiv(width, 64))
+        grid = (segments.cut_row.numel(), cdiv(width, 64))
         finish = (None, None, None, None, 0, out)
         constants = (0, width, False, "sum", width, width)
         cuts = (segments.cut_row, segments.cut_ptr, scratch)

@@ -15,7 +15,7 @@ import torch_geometric.nn as pyg
 from torch import Tensor, nn
 from torch.func import functional_call
 
-from ...distributed import NodeTensor, collectives
+from ...distributed import NodeTensor
 from ...distributed.agreement import Agreement
 from ...graph.forms import is_matrix
 from ...kernels import dense
@@ -160,7 +160,7 @@ class Line:
         operator = conv.propagator._on_backend(normalized(conv, x, graph, weight, conv.improved))
         if operator.requires_grad and torch.is_grad_enabled():
             return False
-        with Agreement(x._rows.group, type(conv).__name__) as agreement:
+        with Agreement(x._rows.group, type(conv).__name__, defer=True) as agreement:
             agreement.require({"the settings": (hops, teleport, operator.dtype)})
             require_edges(operator, x, x._rows.group.rank in side.ranks)
         narrow = x.size(1) < conv.out_channels and conv.lin.bias is None
@@ -194,7 +194,7 @@ class Line:
         if not 0 <= p <= 1:
             return False  # The layer words the error.
         edges = conv._inputs(x, x).edges(graph, None, conv.flow)
-        with Agreement(group, type(conv).__name__) as agreement:
+        with Agreement(group, type(conv).__name__, defer=True) as agreement:
             settings = (conv.add_self_loops, conv.negative_slope, p, hops, teleport)
             agreement.require({"the settings": settings})
         projection, sample = _Projection(conv), self._sample()
@@ -208,7 +208,7 @@ class Line:
 
         self._step(project, *named.values())
         self._close(self._group(False))
-        att = collectives.replicate(conv._score_weights(None)[0], group)
+        att = conv._score_weights(group, with_features=False)[0]
         out = parts[0].flatten(1).to(torch.promote_types(parts[0].dtype, att.dtype))
         self._propagate(
             Attend(

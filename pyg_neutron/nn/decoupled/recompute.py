@@ -19,7 +19,8 @@ from torch.func import functional_call
 
 from ...distributed import NodeTensor, collectives
 from ...distributed.agreement import Agreement
-from ...distributed.rules.local import equal_on_all_ranks
+from ...distributed.equality import equal_on_all_ranks
+from ...distributed.parameters import replicate_all
 from ...distributed.rules.random import dropout_from, start_of
 from ...distributed.rules.reductions import warn_if_partial
 from ...kernels.counter import draw_key
@@ -103,7 +104,7 @@ class _Stretch:
     def _shared(self, *tensors: Tensor) -> list[Tensor]:
         if not equal_on_all_ranks("DecoupledSequential", tensors, self.rows.group):
             raise ValueError("DecoupledSequential: the ranks differ in a module's weights")
-        return collectives.replicate_all(tensors, self.rows.group)
+        return replicate_all(tensors, self.rows.group)
 
     def add_module(self, module: nn.Module) -> None:
         named = dict(module.named_parameters())

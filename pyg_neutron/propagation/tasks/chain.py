@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...distributed.agreement import Agreement, same_backward
+from ...distributed.agreement import Agreement
+from ...distributed.backward import same_backward
 from ...kernels import memory
 from ...kernels.dense import refuse_second_derivative
 from ...kernels.spans import span
