@@ -20,6 +20,10 @@ class Case(NamedTuple):
     reuse: bool = True
     autocast: bool = False
     huge_pages: bool = True  # For all of torch's allocations.
+    aggr: str = "mean"  # SAGE's.
+    norm: str | None = None  # "batch" or "layer", between the layers.
+    residual: bool = False
+    backend: str = "auto"
 
     @property
     def label(self):
@@ -30,6 +34,10 @@ class Case(NamedTuple):
             "reuse=False": not self.reuse,
             "bfloat16 autocast": self.autocast,
             "default allocator": not self.huge_pages,
+            self.aggr: self.aggr != "mean",
+            f"{self.norm} norm": self.norm is not None,
+            "residual": self.residual,
+            "cuSPARSE": self.backend == "cusparse",
         }
         return ", ".join([self.system, *(note for note, applies in notes.items() if applies)])
 
@@ -85,4 +93,18 @@ def options(cores):
     yield from (case._replace(system=name, huge_pages=False) for name in (OURS, "DGL"))
 
 
-SUITES = {"ranks": ranks, "gcn": gcn, "full": full, "layers": layers, "options": options}
+def small(cores):
+    """A deep model on a small graph, where the ranks' messages count for most."""
+    case = Case("SAGE", "grid", dropout=0.5, threads=cores, depth=5, norm="layer", residual=True)
+    yield from (case, case._replace(ranks=2, threads=max(1, cores // 2)))
+    yield from (case._replace(system=name) for name in (EDGE_INDEX, CSR))
+
+
+SUITES = {
+    "ranks": ranks,
+    "gcn": gcn,
+    "full": full,
+    "layers": layers,
+    "small": small,
+    "options": options,
+}

@@ -111,7 +111,7 @@ def machine(device):
     found["vectors"] = torch.backends.cpu.get_cpu_capability()
     if device == "cuda":
         found["gpus"] = [torch.cuda.get_device_name(i) for i in range(torch.cuda.device_count())]
-    for package in ("torch", "torch-geometric", "dgl", "pymetis", "llvmlite"):
+    for package in ("torch", "torch-geometric", "dgl", "pymetis", "llvmlite", "triton"):
         with suppress(metadata.PackageNotFoundError):
             found[package] = metadata.version(package)
     return found

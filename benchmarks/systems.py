@@ -16,15 +16,22 @@ from cases import CSR, EDGE_INDEX, FLOOR, METIS, OURS
 from workloads import Stack, partition
 
 HEADS = 4  # They share the hidden width. The last layer has one.
+NORMS = {None: None, "batch": torch.nn.BatchNorm1d, "layer": torch.nn.LayerNorm}
+
+
+def stack(case, layer, widths, call):
+    return Stack(layer, widths, case.dropout, call, NORMS[case.norm], case.residual)
 
 
 def pyg_model(case, widths, **options):
     def layer(a, b, last):
         if case.model == "GATv2":
             return GATv2Conv(a, b) if last else GATv2Conv(a, b // HEADS, HEADS)
-        return (SAGEConv if case.model == "SAGE" else GCNConv)(a, b, **options)
+        if case.model == "SAGE":
+            return SAGEConv(a, b, **{"aggr": case.aggr, **options})
+        return GCNConv(a, b, **options)
 
-    return Stack(layer, widths, case.dropout, lambda layer, x, graph: layer(x, graph))
+    return stack(case, layer, widths, lambda layer, x, graph: layer(x, graph))
 
 
 class System:
@@ -33,7 +40,10 @@ class System:
         self.case = case
 
     def place(self, path):
-        return {key: x.to(self.case.device) for key, x in torch.load(path).items()}
+        return self.take(torch.load(path))
+
+    def take(self, inputs):
+        return {key: x.to(self.case.device) for key, x in inputs.items()}
 
     def step(self, model, graph, inputs):
         """Forward and backward. Returns the loss."""
@@ -51,14 +61,15 @@ class Ours(System):
 
         self.pn = pyg_neutron
 
-    def place(self, path):
-        data = Data(**torch.load(path))
-        return self.pn.FeatureSlicedData.from_data(data, device=self.case.device)
+    def take(self, inputs):
+        return self.pn.FeatureSlicedData.from_data(Data(**inputs), device=self.case.device)
 
     def setup(self, inputs, widths):
         model = self.pn.parallelize(pyg_model(self.case, widths))
+        options = {"reuse": self.case.reuse}
+        options |= {} if self.case.backend == "auto" else {"backend": self.case.backend}
         for layer in model.layers:
-            layer.propagator = self.pn.ChunkedPropagator(self.case.chunks, reuse=self.case.reuse)
+            layer.propagator = self.pn.ChunkedPropagator(self.case.chunks, **options)
         if self.case.model == "decoupled GCN":
             chain = [module for layer in model.layers for module in (layer, torch.nn.ReLU())]
             model = self.pn.DecoupledSequential(*chain[:-1], recompute=self.case.recompute)
@@ -104,7 +115,8 @@ class Partitioned(System):
 
 class EdgeIndex(System):
     def setup(self, inputs, widths):
-        return pyg_model(self.case, widths, cached=True), inputs["edge_index"]
+        options = {"cached": True} if self.case.model == "GCN" else {}
+        return pyg_model(self.case, widths, **options), inputs["edge_index"]
 
 
 class Normalised(System):
@@ -146,9 +158,7 @@ class DGL(System):
                 return self.dgl.nn.SAGEConv(a, b, "mean")
             return self.dgl.nn.GraphConv(a, b, allow_zero_in_degree=True)
 
-        return Stack(
-            layer, widths, self.case.dropout, lambda layer, x, g: layer(g, x).flatten(1)
-        ), graph
+        return stack(self.case, layer, widths, lambda layer, x, g: layer(g, x).flatten(1)), graph
 
 
 class Dense(System):
@@ -156,7 +166,7 @@ class Dense(System):
         def layer(a, b, last):
             return torch.nn.Linear(a, b)
 
-        return Stack(layer, widths, self.case.dropout, lambda layer, x, graph: layer(x)), None
+        return stack(self.case, layer, widths, lambda layer, x, graph: layer(x)), None
 
 
 SYSTEMS = {
