@@ -152,7 +152,7 @@ class Kernel:
 
 def has_dense_rows(x: Tensor) -> bool:
     """Kernels take any distance between the rows of a matrix, but none within a row."""
-    return x.numel() == 0 or x.size(-1) == 1 or x.stride(-1) == 1
+    return x.is_contiguous() or x.size(-1) == 1 or x.stride(-1) == 1
 
 
 def readable(x: Tensor) -> Tensor:

@@ -121,13 +121,13 @@ def product(a: Matrix) -> Product:
             tiles = [slice(at, at + step) for at in range(0, x.size(1), step)]
             buffer = memory.empty((len(x), aligned(min(step, x.size(1)), x.itemsize)), x)
         for columns in tiles:
-            part, scale = x[:, columns], a.col_scale
+            part, place = (x, out) if len(tiles) == 1 else (x[:, columns], out[:, columns])
+            scale = a.col_scale
             width = part.size(1)
             if buffer is not None:
                 copy_rows(part, scale, buffer)
                 part, scale = buffer, None
             matrix = (*entries[2:], rows, scale, diagonal, a.first_row)
-            place = out[:, columns]
             _spmm(entries.bounds, *matrix, part, place, width=width, accumulate=accumulate)
 
     return multiply

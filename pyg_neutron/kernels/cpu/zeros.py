@@ -88,6 +88,7 @@ class Sieve:
 
     def __init__(self, a: Matrix) -> None:
         self.a, self.col = a, a.col[int(a.rowptr[0]) : int(a.rowptr[-1])]
+        self.ends = a.rowptr[1:]
         self.last: tuple[Tensor, Entries] | None = None
 
     @cached_property
@@ -97,13 +98,13 @@ class Sieve:
         return slice(int(lowest), int(highest) + 1)
 
     def __call__(self, x: Tensor, bounds: list[int]) -> Entries:
-        a, count, share = self.a, len(self.col), 0.0
+        a, count, share = self.a, self.col.numel(), 0.0
         if count >= LEAST_ENTRIES and not a.lean:
             sample = self.col[:: max(1, count // SAMPLES)]
             share = 1 - float(x.index_select(0, sample).any(1).sum()) / len(sample)
         pays = share >= LEAST_SHARE and share * count >= self.named.stop - self.named.start
         if (used := _marked(x, a.col_scale, self.named) if pays else a.used) is None:
-            return Entries(bounds, count, a.rowptr, a.rowptr[1:], a.col, a.values)
+            return Entries(bounds, count, a.rowptr, self.ends, a.col, a.values)
         if (last := self.last) is not None and torch.equal(last[0], used):
             return last[1]
         self.last = last = None
