@@ -1,6 +1,7 @@
 """torch.compile, autocast, inference mode, explanations and DistributedDataParallel."""
 
 import copy
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -17,6 +18,7 @@ from support import (
     DOUBLE,
     assert_same,
     assert_same_gradients,
+    cuda_code,
     divide,
     random_data,
     randomized,
@@ -113,6 +115,7 @@ def test_a_single_graph_is_refused_and_export_uses_pyg_s_code():
 
 LAYERS = [
     lambda: pyg.GCNConv(5, 8),
+    lambda: pyg.GCNConv(5, 2),
     lambda: pyg.GATConv(5, 2, heads=2),
     lambda: pyg.GATv2Conv(5, 3),
     lambda: pyg.SAGEConv(5, 3),
@@ -128,16 +131,18 @@ LAYERS = [
 
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_autocast_gives_pyg_s_types_and_values(dtype):
+@pytest.mark.parametrize("code", [nullcontext, cuda_code])
+def test_autocast_gives_pyg_s_types_and_values(dtype, code):
     data, tol = random_data(), 16 * torch.finfo(dtype).eps
     for make in LAYERS:
         for kind in (torch.float32, dtype):  # The second is what an earlier Linear would give.
             reference, results = make(), []
             ours, x = pn.parallelize(copy.deepcopy(reference)), data.x.to(dtype).to(kind)
             for model, given in ((ours, divide(x)), (reference, x.clone())):
-                with torch.autocast("cpu", dtype):
-                    out = model(given.requires_grad_(), data.edge_index)
-                results.append((out, *torch.autograd.grad(out.float().mean(1).sum(), given)))
+                with code():
+                    with torch.autocast("cpu", dtype):
+                        out = model(given.requires_grad_(), data.edge_index)
+                    results.append((out, *torch.autograd.grad(out.float().mean(1).sum(), given)))
             torch.testing.assert_close(
                 *([whole(x) for x in result] for result in results),
                 rtol=tol,

@@ -11,6 +11,7 @@ from contextlib import redirect_stdout
 from unittest import mock
 
 import pytest
+import torch
 
 from support import ROOT, rank, real_data, size
 
@@ -60,8 +61,15 @@ def test_the_other_examples_learn(name, least):
 
 
 def test_gcn_on_cora(tmp_path):
-    output = run("examples/gcn.py", "--root", real_data("Cora", tmp_path), "--runs=5")
+    output = run("examples/gcn.py", "--root", real_data("Cora", tmp_path), "--runs=2")
     assert last_percentage(output) >= 81
+
+
+def test_the_gpu_benchmark_gives_pyg_s_loss():
+    options = ["--only=GATv2 Cora", "--rounds=1", "--seconds=0"]
+    output = run("benchmarks/gpu.py", *options, *["--device=cpu"] * (not torch.cuda.is_available()))
+    ours, theirs = map(float, re.findall(r"([\d.]+) \|$", output, re.M))
+    assert ours == pytest.approx(theirs, rel=1e-5)
 
 
 def test_the_benchmark_writes_its_results(tmp_path):

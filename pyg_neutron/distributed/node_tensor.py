@@ -198,21 +198,6 @@ class NodeTensor(Tensor):
         return cls._dispatch_below_autograd(func, args, kwargs or {})
 
 
-def _undispatched(read: Callable[..., Any]) -> Callable[..., Any]:
-    def run(*args: Any, **kwargs: Any) -> Any:
-        with DisableTorchFunctionSubclass():
-            return read(*args, **kwargs)
-
-    return run
-
-
-# The outer object knows these. A step asks for them so often that their dispatch would show.
-for _name in ("shape", "ndim", "dtype", "itemsize", "device", "is_cpu", "layout"):
-    setattr(NodeTensor, _name, property(_undispatched(getattr(Tensor, _name).__get__)))
-for _name in ("size", "dim", "numel", "is_floating_point"):
-    setattr(NodeTensor, _name, _undispatched(getattr(Tensor, _name)))
-
-
 def _own_gradient(grad: Tensor, rows: Layout) -> Tensor:
     if not isinstance(grad, NodeTensor):
         return collectives.scatter_mean(grad, rows)

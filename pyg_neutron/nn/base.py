@@ -17,7 +17,7 @@ from ..distributed.rules.call import leaves
 from ..kernels import dense, readings
 from ..kernels.eager import eager
 from ..propagation import ChunkedPropagator, Inputs
-from ..propagation.inputs import group_of, rows_of
+from ..propagation.inputs import group_of
 from . import fallback
 
 FEW_ROWS = 1 << 14
@@ -88,8 +88,8 @@ class TPLayer(MessagePassing):
         for x in leaves(features):
             if (
                 isinstance(x, Tensor)
-                and x.is_floating_point()
                 and (x.dim() != 2 or self.node_dim not in (0, -2))
+                and x.is_floating_point()
             ):
                 return f"features of shape {list(x.shape)} with node_dim={self.node_dim}"
         return None
@@ -119,7 +119,7 @@ def _reading_once(forward: Callable[..., Any]) -> Callable[..., Any]:
 def _first_rows(value: Any) -> Any:
     """The stored rows of a tensor, or of the first in a pair. `None` for anything else."""
     x = value[0] if isinstance(value, tuple | list) and value else value
-    return rows_of(x)[1] if isinstance(x, Tensor) and x.dim() > 0 else None
+    return x._local if isinstance(x, NodeTensor) else x if isinstance(x, Tensor) else None
 
 
 def _defines_propagate(holder: Any) -> bool:

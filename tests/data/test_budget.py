@@ -24,6 +24,7 @@ from support import (
     assert_same_gradients,
     cuda_code,
     effort,
+    needs_interpreter,
     random_data,
     randomized,
     size,
@@ -110,6 +111,19 @@ class Free(nn.Module):
 @pytest.mark.ranks(1, 2, 3)
 def test_dropout_is_that_of_the_run_in_memory():
     assert_streamed(compare(Free, budget="450KiB", with_pyg=False))
+
+
+@needs_interpreter
+@pytest.mark.parametrize("name", ["gcn weighted", "gatv2 features"])
+def test_the_triton_kernels_serve_each_chunk(name):
+    data, chunks = random_data(nodes=8, edges=30, features=12), StoredTopology.chunks
+    data.edge_attr = torch.randn(30, 2, **DOUBLE)
+
+    def in_small_chunks(self, side, step, *args, **options):
+        return chunks(self, side, 14, *args, **options)
+
+    with cuda_code(triton=True), mock.patch.object(StoredTopology, "chunks", in_small_chunks):
+        compare(*LAYERS[name], data=data)
 
 
 def chain(last=pyg.GCNConv, **options):

@@ -13,6 +13,7 @@ from torch_geometric.data import Data
 from torch_geometric.nn import GCNConv, GINConv, GraphConv, SAGEConv
 
 import pyg_neutron as pn
+from pyg_neutron import kernels
 from pyg_neutron.data.placing import place
 from pyg_neutron.distributed.placement import Placement
 from pyg_neutron.nn import base, constant
@@ -32,6 +33,7 @@ from support import (
 LAYERS = {
     "GCN": lambda: GCNConv(5, 2),
     "SAGE": lambda: SAGEConv(5, 2),
+    "SAGE, max": lambda: SAGEConv(5, 2, "max"),
     "GraphConv": lambda: GraphConv(5, 6),
     "GIN": lambda: GINConv(torch.nn.Linear(5, 2), train_eps=True),
 }
@@ -50,13 +52,14 @@ def compared(layer):
         for result in (out, expected):
             result.relu_().square().sum().backward()
         assert_same_gradients(model, reference)
-        called = run.called
-        run.reset_mock()
+        called = run.called or largest.called
+        run.reset_mock(), largest.reset_mock()
         return called
 
     with (
         mock.patch.multiple(constant, SMALL=1, COLUMNS=1),
         mock.patch.object(Pipeline, "run", autospec=True, side_effect=Pipeline.run) as run,
+        mock.patch.object(kernels, "maximum", wraps=kernels.maximum) as largest,
     ):
         yield model, step
 

@@ -21,7 +21,7 @@ import pyg_neutron as pn
 from pyg_neutron.data.placing import place
 from pyg_neutron.distributed.placement import Placement
 from pyg_neutron.nn.decoupled import line
-from pyg_neutron.propagation.tasks import Schedule
+from pyg_neutron.propagation.tasks import Schedule, hops
 
 from support import (
     DOUBLE,
@@ -29,6 +29,7 @@ from support import (
     assert_same,
     assert_same_gradients,
     cuda_code,
+    needs_interpreter,
     random_data,
     randomized,
     rank,
@@ -352,6 +353,16 @@ def test_random_chains_on_tiny_graphs():
         model = pn.DecoupledSequential(*copy.deepcopy(reference).chain, reorder=False)
         options = {"num_chunks": choice.randint(1, 9), "pipeline": seed != 2}
         compare(reference, model, data, choice.choice(placements(**options)), learned=())
+
+
+@needs_interpreter
+@pytest.mark.ranks(2)
+def test_the_pipeline_runs_attention_in_one_pass():
+    data = random_data(6, 14)
+    reference = randomized(Layered(pyg.GATv2Conv(5, 2), nn.ELU(), pyg.GATConv(2, 3)))
+    model = pn.DecoupledSequential(*copy.deepcopy(reference).chain, reorder=False)
+    with cuda_code(triton=True), mock.patch.object(hops.WithWeights, "__init__", None):
+        compare(reference, model, data, Placement(2, 1, num_chunks=2))
 
 
 @pytest.mark.ranks(2)

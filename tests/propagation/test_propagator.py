@@ -9,8 +9,19 @@ from torch_geometric.utils import scatter
 import pyg_neutron as pn
 from pyg_neutron import kernels
 from pyg_neutron.distributed import Group
+from pyg_neutron.kernels.cuda import segments
 
-from support import DOUBLE, assert_same, cuda_code, divide, random_data, size, spread, traffic
+from support import (
+    DOUBLE,
+    assert_same,
+    cuda_code,
+    divide,
+    needs_interpreter,
+    random_data,
+    size,
+    spread,
+    traffic,
+)
 
 
 def reference(x, edge_index, weight, reduce):
@@ -47,6 +58,20 @@ def test_cuda_code_with_more_edges_than_one_call_takes():
     with cuda_code(), mock.patch.object(kernels.cuda.cusparse, "MAX_ENTRIES", 11):
         for num_chunks, weighted in product([1, 2], [False, True]):
             check(pn.ChunkedPropagator(num_chunks), random_data(), "mean", weighted)
+
+
+@needs_interpreter
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("backend", ["auto", "cusparse"])
+def test_each_backend_serves_every_chunk_and_every_derivative(backend):
+    cusparse = kernels.cuda.cusparse
+    with (
+        cuda_code(triton=True),
+        mock.patch.object(cusparse, "product", wraps=cusparse.product) as library,
+        mock.patch.object(segments, "_build", wraps=segments._build) as ours,
+    ):
+        check(pn.ChunkedPropagator(2, backend=backend), random_data(6, 12), "mean", True)
+    assert (ours.called, library.called) == (backend == "auto", backend == "cusparse")
 
 
 @pytest.mark.ranks(3)
@@ -166,6 +191,8 @@ def test_between_hosts_messages_go_from_rank_to_rank():
 def test_bad_settings():
     with pytest.raises(ValueError, match=r"got torch\.float16"):
         pn.ChunkedPropagator(exchange_dtype=torch.float16)
+    with pytest.raises(ValueError, match=r"auto, cusparse \(got 'triton'"):
+        pn.ChunkedPropagator(backend="triton")
     with pytest.raises(ValueError, match="got 0"):
         pn.ChunkedPropagator(0)
     with pytest.raises(ValueError, match="got 'median'"):
