@@ -16,7 +16,7 @@ from .recorder import Sparse, Stage, Step
 from .workload import Workload
 
 CALL = 6e-5  # Seconds that Python takes to start an operation.
-MESSAGES = 8  # Small ones, around each P task.
+STEP_MESSAGES, TASK_MESSAGES = 5, 4  # Small ones: in a step, and for each P task of a placement.
 ONE_WAY = 0.2  # What a CPU spends on bytes that only leave or arrive, as a share of an exchange.
 DROPPING = 0.15  # What a CPU spends to leave out rows of zeros, as a share of the product.
 WAITING = 1.1  # Tasks end when their slowest rank does, and run between others, on cold caches.
@@ -55,6 +55,7 @@ class Epoch:
                 self._transform(stretch, group, 1 if whole else self.chunks)
         # Gradients are summed where they arise and averaged after backward, each in a ring.
         self.seconds = self.last + self._send(range(size), 4 * work.parameters * (1 - 1 / size))
+        self.seconds += STEP_MESSAGES * hardware.latency * (size > 1)
         self.loads = tuple(
             Load(busy, int(peak + lasting + min(SLACK, peak)), int(sent))
             for busy, peak, lasting, sent in zip(
@@ -144,7 +145,7 @@ class Epoch:
             held = self._held(step, group) + columns / 2
             seconds = self._product(task, group, count, held, chunks + (chunks > 1 and count > 3))
             wire -= 0 if rates.cpu else min(wire, seconds) * (1 - 1 / chunks)
-            waits = (MESSAGES + 2 * chunks) * rates.latency * (count > 1)
+            waits = 2 * chunks * rates.latency * (count > 1)
             return self._run(group, seconds + wire + waits, 1)
 
         chunks = self.chunks if task.stage and task.heads % len(group) == 0 else 1
@@ -160,7 +161,7 @@ class Epoch:
         # Only a product whose matrix is cut by sources can begin before they have all arrived.
         cut = not task.heads and (task.hops == 1 or not (task.backward or task.lean))
         seconds = self._product(task, group, len(group), step.whole + columns, chunks if cut else 1)
-        seconds += (MESSAGES + 2 * chunks) * rates.latency
+        seconds += (TASK_MESSAGES + 2 * chunks) * rates.latency
         halves = task.heads and task.backward  # One pass by targets, and one by sources.
         share = 1 / max(1, task.hops) / (2 if halves else 1)
         ends = (share if cut or halves else 0, share)
