@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import ctypes
 import os
 import secrets
 import time
@@ -17,6 +18,10 @@ from torch import Tensor
 
 from . import failures
 from .ledger import NUMBERS, Ledger
+
+# What a rank sends in place of data. It is NaN in every floating-point type, and no arithmetic
+# gives these bits.
+BLANK = bytes.fromhex("a5ffc37f99fff77f")
 
 
 class Group:
@@ -71,13 +76,11 @@ class Group:
             _bytes(out), _bytes(x), receive, send, group=self.handle, async_op=True
         )
 
-    def trade(
-        self, out: Tensor, x: Tensor, receive: Sequence[int], send: Sequence[int]
-    ) -> _Watched | _Transfers:
+    def trade(self, out: Tensor, x: Tensor, receive: Sequence[int], send: Sequence[int]) -> Trade:
         """`all_to_all`, for much data in both directions. The result can only be waited for."""
         blank = partial(Group._blank_trade, weakref.proxy(self), x.dtype, x.device, receive, send)
         self.ledger.before_collective(blank)
-        return self._trade(out, x, receive, send)
+        return Trade(self._trade(out, x, receive, send), self.ledger, out, receive)
 
     def _trade(
         self, out: Tensor, x: Tensor, receive: Sequence[int], send: Sequence[int]
@@ -90,7 +93,8 @@ class Group:
     def _blank_trade(
         self, dtype: torch.dtype, device: torch.device, receive: Sequence[int], send: Sequence[int]
     ) -> None:
-        out, x = (_blank(sum(counts), dtype, device) for counts in (receive, send))
+        out = torch.empty(sum(receive), dtype=dtype, device=device)
+        x = torch.cat([_blank(count, dtype, device) for count in send])
         self._trade(out, x, receive, send).wait()
 
     def all_reduce(self, x: Tensor) -> Tensor:
@@ -168,6 +172,29 @@ class Group:
         return x.to(self.message_device) if x.is_cpu else x
 
 
+class Trade:
+    """An exchange in flight. Its `wait` tells the ledger if a rank that has failed sent a blank."""
+
+    def __init__(
+        self, work: _Watched | _Transfers, ledger: Ledger, out: Tensor, receive: Sequence[int]
+    ) -> None:
+        self.work, self.ledger, self.out, self.receive = work, ledger, out, receive
+
+    def wait(self) -> None:
+        self.work.wait()
+        if not self.ledger.is_exchanging:
+            return
+        if not self.out.is_cpu:
+            self.ledger.is_blind = True
+            return
+        address = self.out.data_ptr()
+        for count in self.receive:
+            size = count * self.out.itemsize
+            if size >= len(BLANK) and ctypes.string_at(address, len(BLANK)) == BLANK:
+                self.ledger.got_blank = True
+            address += size
+
+
 class _Watched:
     """A collective whose `wait` notices a rank that will not come, and says why."""
 
@@ -205,8 +232,9 @@ class _Transfers:
 
 
 def _blank(count: int, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """With all bits set, which is NaN in every floating-point type."""
-    return torch.full((count * dtype.itemsize,), 255, dtype=torch.uint8, device=device).view(dtype)
+    size = count * dtype.itemsize
+    mark = torch.tensor(list(BLANK), dtype=torch.uint8, device=device)
+    return mark.repeat(size // len(BLANK) + 1)[:size].view(dtype)
 
 
 def _bytes(x: Tensor) -> Tensor:

@@ -7,7 +7,8 @@ exchange before.
 
 A rank that fails, or does something else than was foretold, first serves the foretold exchanges
 with NaN. That brings the others to their next handshake with every size intact, and all raise the
-error there. A loss, a gather and the end of backward each make a handshake.
+error there. A CPU that is sent such a *blank* makes that handshake at once. A GPU cannot look at
+what it was sent without waiting, so it makes one after forward's last foretold exchange.
 """
 
 from __future__ import annotations
@@ -17,6 +18,8 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import zip_longest
 from typing import Any, Protocol
+
+import torch
 
 from ..kernels.spans import span
 from .failures import consequence
@@ -61,6 +64,8 @@ class Ledger:
         self._opening = 0  # What that hash was at the last handshake that had to be made.
         self._model: int | None = 0
         self._is_settled = True
+        self.got_blank = False  # Whether the exchange in progress has brought one.
+        self.is_blind = False  # Whether it has brought data that this rank has not looked at.
 
     @property
     def position(self) -> str:
@@ -71,6 +76,10 @@ class Ledger:
     def place_in_step(self) -> int:
         """Names that point by what has led to it, so that it is the same in the next step."""
         return hash_of((self._forecast.context, self._recent))
+
+    @property
+    def is_exchanging(self) -> bool:
+        return self._entry is not None
 
     def note(self, facts: Facts) -> None:
         """Takes facts for the next handshake."""
@@ -138,6 +147,11 @@ class Ledger:
             raise
         finally:
             self._entry = None
+        is_last = key == foretold and self._forecast.next_key() is None
+        in_forward = torch._C._current_graph_task_id() < 0
+        is_blind, self.is_blind = self.is_blind, False
+        if self.got_blank or (is_blind and is_last and in_forward):
+            self._compare([()] * self._group.size, None)
 
     def before_collective(self, blank: Callable[[], None] | None = None) -> None:
         """`blank` repeats it with NaN. Outside an `exchange`, its sizes cannot be foretold."""

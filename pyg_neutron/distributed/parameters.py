@@ -33,7 +33,9 @@ class Replicas:
         self.group = group
         self.tables: list[dict[str, Any]] = []
         self.statistics: list[dict[str, Any]] = []
+        self.module_hooks: list[dict[int, Any]] = []  # The modules' tables of backward hooks.
         self.unsummed: set[int] = set()  # The parameters whose gradients `_Shared` has left so.
+        self._members: tuple[int | None, set[int]] = (None, set())
         passes_of(group).models.add(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -44,7 +46,8 @@ class Replicas:
         for module in model.modules():
             if _replicas_of(module) is not self:
                 statistics = module._buffers if "running_mean" in module._buffers else {}
-                vars(module)[_MEMBER] = _Member(self, module._parameters, statistics)
+                hooks = (module._backward_hooks, module._backward_pre_hooks)
+                vars(module)[_MEMBER] = _Member(self, module._parameters, statistics, hooks)
 
     def own(self, parameter: Any) -> None:
         if not _is_whole(parameter):
@@ -76,11 +79,21 @@ class Replicas:
             self.group.broadcast(tensor.data, 0)
 
     def has_gradient_hooks(self) -> bool:
-        """Beside our own."""
+        """Whether code other than ours may read a parameter's gradient during backward."""
+        modules = torch.nn.modules.module
+        if any([*self.module_hooks, modules._global_backward_hooks]):
+            return True
         return any(
             p._backward_hooks or len(p._post_accumulate_grad_hooks or ()) > 1
             for p in self.parameters()
         )
+
+    def will_average(self, ids: set[int]) -> bool:
+        """Whether these parameters are in the model during the current backward pass."""
+        task = torch._C._current_graph_task_id()
+        if self._members[0] != task:
+            self._members = (task, set(map(id, self.parameters())))
+        return ids <= self._members[1]
 
     def schedule(self) -> None:
         if self.group.size > 1:
@@ -135,7 +148,7 @@ class _Shared(torch.autograd.Function):
 
     A gradient whose mean over the ranks is the true one will do until then, and a step then makes
     one all-reduce at any depth. It will not do for `autograd.grad`, for a graph of the gradient,
-    or for a hook.
+    for a hook, or for a parameter that has left the model.
     """
 
     @staticmethod
@@ -149,7 +162,7 @@ class _Shared(torch.autograd.Function):
         ctx.check()
         group = ctx.replicas.group
         accumulates = torch.autograd._is_checkpoint_valid() and not torch.is_grad_enabled()
-        if group.ledger.any_has_hooks or not accumulates:
+        if group.ledger.any_has_hooks or not (accumulates and ctx.replicas.will_average(ctx.ids)):
             return None, *together(lambda grad: sum_ranks(grad, group), grads)
         ctx.replicas.unsummed |= ctx.ids
         return None, *(grad * group.size for grad in grads)
@@ -162,8 +175,8 @@ def replicate_all(tensors: Sequence[Tensor], group: Group) -> list[Tensor]:
     by_owner: dict[Replicas | None, list[Tensor]] = {}
     for x in tensors:
         if x.requires_grad:
-            # A half type could overflow before its sum.
-            owner = _owner(x) if _is_whole(x) and x.itemsize > 2 else None
+            can_wait = x.dtype in (torch.float32, torch.float64)  # A half type could overflow.
+            owner = _owner(x) if can_wait and _is_whole(x) else None
             by_owner.setdefault(owner if owner and owner.group is group else None, []).append(x)
     found: dict[int, Tensor] = {}
     for owner, learned in by_owner.items():
@@ -179,16 +192,21 @@ class _Member:
     """Rides on a module, so that a copy of the module is looked after as well."""
 
     def __init__(
-        self, replicas: Replicas, table: dict[str, Any], statistics: dict[str, Any]
+        self,
+        replicas: Replicas,
+        table: dict[str, Any],
+        statistics: dict[str, Any],
+        hooks: Sequence[dict[int, Any]] = (),
     ) -> None:
-        self.replicas, self.table, self.statistics = replicas, table, statistics
+        self.replicas, self.table, self.statistics, self.hooks = replicas, table, statistics, hooks
+        replicas.module_hooks += hooks
         replicas.tables.append(table)
         replicas.statistics.append(statistics)
         for parameter in table.values():
             replicas.own(parameter)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _Member, (self.replicas, self.table, self.statistics)
+        return _Member, (self.replicas, self.table, self.statistics, self.hooks)
 
 
 def _replicas_of(module: Module) -> Replicas | None:

@@ -15,6 +15,7 @@ from support import (
     assert_equal_on_all_ranks,
     assert_same,
     assert_same_gradients,
+    needs_stand_in,
     random_data,
     randomized,
     rank,
@@ -122,6 +123,36 @@ def test_a_rank_that_strays_in_a_warm_step_stops_all_before_any_gradient(kind):
         pair.warm()
 
 
+def stray_and_expect_an_error_from_forward(pair):
+    """The user's own collective may come next, and would never end."""
+    for layer in (1, 2):
+        options = {"before": at_layer(layer, FAULTS["a bad graph"][0])} if rank() == 1 else {}
+        with pytest.raises(IndexError, match="names node"):
+            pair.net(pair.data.x, pair.data.edge_index, **options)
+        for _ in range(WARM):
+            loss_of(pair.net, pair.data).backward()
+
+
+@pytest.mark.ranks(2, 3)
+def test_forward_never_returns_what_a_rank_that_failed_has_sent():
+    stray_and_expect_an_error_from_forward(Pair())
+
+
+def stray_on_the_stand_in():
+    import device
+
+    pair, place = Pair(), device.install()
+    pair.net, pair.data = pair.net.to(place), pair.data.to(place)
+    for _ in range(2 * WARM):
+        loss_of(pair.net, pair.data).backward()
+    stray_and_expect_an_error_from_forward(pair)
+
+
+@needs_stand_in
+def test_nor_does_it_on_a_device_whose_data_the_host_cannot_read():
+    pn.launch(stray_on_the_stand_in, nprocs=2)
+
+
 @pytest.mark.ranks(2)
 def test_a_bad_label_an_evaluation_and_a_backward_on_one_rank():
     pair = Pair()
@@ -205,6 +236,32 @@ def test_hooks_and_autograd_grad_get_whole_gradients():
     for net, _ in pair.sides:
         net.convs[0].lin_l.weight.register_hook(lambda grad: grad.clamp(-0.01, 0.01))
     pair.warm()
+
+
+@pytest.mark.ranks(2)
+def test_a_module_s_backward_hook_reads_the_whole_gradient_of_a_later_layer():
+    pair, seen = Pair(), []
+    for net, _ in pair.sides:
+        weight = net.convs[2].lin_l.weight
+        net.norms[0].register_full_backward_hook(lambda *_, w=weight: seen.append(w.grad.clone()))
+    pair.step()
+    assert_same(*seen)
+
+
+@pytest.mark.ranks(2)
+def test_a_parameter_that_has_left_the_model_and_a_complex_one():
+    pair, grads = Pair(), []
+    for net, data in pair.sides:
+        lin = net.convs[1].lin_r
+        original, trial = lin.weight, nn.Parameter(lin.weight.detach() * 2)
+        lin.weight = trial
+        loss = loss_of(net, data)
+        lin.weight = original
+        loss.backward()
+        net.phase = nn.Parameter(torch.full((6,), 1 + 2j, dtype=torch.complex128))
+        (data.x * net.phase).abs().sum().backward()
+        grads.append([trial.grad, net.phase.grad])
+    assert_same(*grads)
 
 
 @pytest.mark.ranks(2, 3)

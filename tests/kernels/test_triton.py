@@ -174,6 +174,21 @@ def test_attention_in_one_pass(name):
     check_one_pass(**ONE_PASS[name])
 
 
+@pytest.mark.parametrize("mask", [-1e9, -1e35, -torch.inf])
+def test_attention_over_edges_that_are_all_masked(mask):
+    def run(index, inputs):
+        graph = attention_graph(read_edges(index, None, (9, 9)), False)
+        value, source, target, att, *edge_term = (x.requires_grad_() for x in inputs)
+        out = attend.attend(graph, Keys(source, target, att, 0.25, *edge_term), value, None)
+        return with_gradients(out, [value]) if mask > -torch.inf else out
+
+    inputs = attention_inputs(2, 1, 3, 1, 61, torch.float32)[:3]
+    features = torch.full((61, 1), mask)
+    features[20:30] = 0  # Some pieces of the hub.
+    inputs += [torch.ones(2, 1), features, torch.ones(2, 1, 1)]
+    compare(run, awkward_edges(), inputs, tol=1e-5)
+
+
 PHASES = ["score softmax sum", "score softmax", "softmax sum", "score", "score features", "sum"]
 
 
@@ -193,12 +208,12 @@ def test_attention_in_phases(phases, triton):
 
 
 def test_one_pass_saves_nothing_for_an_edge():
-    data, saved = random_data(12, 80).to("cuda" if GPU else "cpu"), []
+    data, saved = random_data(6, 80).to("cuda" if GPU else "cpu"), []
     conv = pn.TPGATv2Conv(5, 2, heads=2, dropout=0.2).to(data.x)
     hooks = torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x)
     with in_triton(), hooks:
         conv(data.x, data.edge_index).relu_().sum().backward()
-    assert max(x.numel() for x in saved) <= data.x.numel()
+    assert max(x.numel() for x in saved) <= 8 * data.num_nodes < data.num_edges
 
 
 @pytest.mark.parametrize("start", [0, 2**31 - 9, 2**32 - 40, 2**40 + 3])

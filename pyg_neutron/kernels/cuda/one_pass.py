@@ -30,7 +30,7 @@ class OnePass(NamedTuple):
     """Scores, softmax, dropout and the weighted sum, with nothing kept for an edge.
 
     Each method works on the rows of its `edges`, which may be a range of all rows. The results
-    have just those rows. `stats` has two numbers for every target and head.
+    have just those rows. `stats` has a few numbers for every target and head.
     """
 
     keys: Keys
@@ -42,20 +42,20 @@ class OnePass(NamedTuple):
         return self.value is self.keys.source
 
     def new_stats(self) -> Tensor:
-        return self.keys.att.new_empty(*self.keys.target.shape[:2], 2)
+        return self.keys.att.new_empty(*self.keys.target.shape[:2], kernels.STATS.value)
 
     def forward(self, edges: Neighbours, stats: Tensor, out: Tensor) -> None:
         segments = segments_of(edges.matrix)
         heads, width = out.shape[1:]
         scratch = segments.scratch(out, heads, width, dtype=stats.dtype)
-        scratch_lse = segments.scratch(out, heads, dtype=stats.dtype)
-        results = (None, out, stats, scratch, scratch_lse)
+        scratch_stats = segments.scratch(out, heads, 2, dtype=stats.dtype)
+        results = (None, out, stats, scratch, scratch_stats)
         self._launch(kernels.forward_kernel, edges, segments, *results)
         if segments.num_pieces:
             launch(
                 kernels.join_softmax_kernel,
                 (segments.cut_row.numel(), heads, cdiv(width, 64)),
-                *(segments.cut_row, segments.cut_ptr, scratch, scratch_lse),
+                *(segments.cut_row, segments.cut_ptr, scratch, scratch_stats),
                 *(edges.matrix.first_row, out, stats, heads, width),
                 num_warps=1,
             )

@@ -5,6 +5,9 @@ has `DEPTH` channels in its keys and `WIDTH` in its values, and `D` and `W` are 
 or above those. Forward runs an online softmax, and keeps the log-sum-exp of each target and head.
 Backward computes each weight again from that, in a pass by target and in a pass by source.
 
+The log-sum-exp is kept in two parts, the peak score and the inverse of the sum below it. Their sum
+would lose the second part beside a masked score such as -1e9.
+
 Inputs have a row for every node, and the segments' rows begin at `first_row`. Results have rows for
 the segments alone. An argument that is `None` leaves its part out of the compiled kernel:
 
@@ -19,7 +22,8 @@ import triton.language as tl
 
 from .triton_random import dropout_factor, number
 
-LOWEST = tl.constexpr(-1e30)  # Below every score, and finite, so that `exp(LOWEST - LOWEST)` is 1.
+# The places in `stats` for a target and head. `MEAN` is `(out * grad_out).sum(-1)`.
+PEAK, SHARE, MEAN, STATS = map(tl.constexpr, (0, 1, 2, 4))
 _NUMBERS = ["count", "first_row", "slope", "first_edge", "head_step", "inner", "outer"]
 _NUMBERS += ["threshold", "scale", "whole_rows"]
 
@@ -70,6 +74,12 @@ def _zeros(LANES: tl.constexpr, PADDED: tl.constexpr, real: tl.constexpr):
 
 
 @triton.jit
+def _lowest(SHAPE: tl.constexpr, real: tl.constexpr):
+    """Below every score, and finite, so that `exp(lowest - lowest)` is 1."""
+    return tl.full(SHAPE, -1.7976931348623157e308 if real == tl.float64 else -3.4028234e38, real)
+
+
+@triton.jit
 def _sum_channels(block, SIZE: tl.constexpr):
     return block if SIZE == 1 else tl.sum(block, 1)
 
@@ -97,12 +107,12 @@ def forward_kernel(
     start, length, row, slot, count, col, rowptr, first_row,
     source, target, att, slope: tl.int64, features, weight, value,
     first_edge: tl.int64, head_step: tl.int64, inner, outer, threshold, scale: tl.int64,
-    scores, out, stats, scratch, scratch_lse,
+    scores, out, stats, scratch, scratch_stats,
     H: tl.constexpr, DEPTH: tl.constexpr, WIDTH: tl.constexpr, K: tl.constexpr,
     SHARED: tl.constexpr, DROPS: tl.constexpr,
     D: tl.constexpr, W: tl.constexpr, R: tl.constexpr, B: tl.constexpr, U: tl.constexpr,
 ):  # fmt: skip
-    """Writes `out` and the log-sum-exp in `stats[:, :, 0]`, or without a value the `scores`.
+    """Writes `out` and the log-sum-exp in `stats`, or without a value the `scores`.
 
     With `SHARED`, the values are the sources' keys.
     """
@@ -114,7 +124,7 @@ def forward_kernel(
     leak = number(slope, real)
     boost = number(scale, real)
 
-    peak = tl.full([R * B], LOWEST, real)
+    peak = _lowest([R * B], real)
     norm = tl.zeros([R * B], real)
     total = _zeros(R * B, W, real)
     for k in range(0, tl.max(n), U):
@@ -143,18 +153,20 @@ def forward_kernel(
                 total = _times(total, fade, WIDTH) + _times(message, alpha, WIDTH)
 
     if value is not None:
-        norm = tl.where(norm == 0, 1.0, norm)
-        total = _times(total, 1 / norm, WIDTH)
-        lse = peak + tl.log(norm)
-        _store(out, i * H + h, total, live & (piece < 0), WIDTH, W)
-        tl.store(stats + (node * H + h) * 2, lse, live & (piece < 0))
-        _store(scratch, piece * H + h, total, piece >= 0, WIDTH, W)
-        tl.store(scratch_lse + piece * H + h, lse, piece >= 0)
+        whole, cut = live & (piece < 0), piece >= 0
+        share = 1 / tl.where(whole & (n > 0), norm, 1.0)  # A piece leaves this to the join.
+        total = _times(total, share, WIDTH)
+        _store(out, i * H + h, total, whole, WIDTH, W)
+        tl.store(stats + (node * H + h) * STATS + PEAK, peak, whole)
+        tl.store(stats + (node * H + h) * STATS + SHARE, share, whole)
+        _store(scratch, piece * H + h, total, cut, WIDTH, W)
+        tl.store(scratch_stats + (piece * H + h) * 2, peak, cut)
+        tl.store(scratch_stats + (piece * H + h) * 2 + 1, norm, cut)
 
 
 @triton.jit(do_not_specialize=["first_row"])
 def join_softmax_kernel(
-    cut_row, cut_ptr, scratch, scratch_lse, first_row, out, stats,
+    cut_row, cut_ptr, scratch, scratch_stats, first_row, out, stats,
     H: tl.constexpr, WIDTH: tl.constexpr,
 ):  # fmt: skip
     """Joins the pieces of one cut row, for one head and 64 channels."""
@@ -162,23 +174,26 @@ def join_softmax_kernel(
     cut, h = tl.program_id(0), tl.program_id(1)
     d = tl.program_id(2) * 64 + tl.arange(0, 64)
     last = tl.load(cut_ptr + cut + 1)
-    peak = tl.full([], LOWEST, real)
+    peak = _lowest([], real)
     norm = tl.zeros([], real)
     total = tl.zeros([64], real)
     for at in range(tl.load(cut_ptr + cut), last, 8):
         piece = (at + tl.arange(0, 8)).to(tl.int64)
-        lse = tl.load(scratch_lse + piece * H + h, piece < last, float("-inf"))
+        peaks = tl.load(scratch_stats + (piece * H + h) * 2, piece < last, float("-inf"))
+        norms = tl.load(scratch_stats + (piece * H + h) * 2 + 1, piece < last, 0.0)
         mask = (piece < last)[:, None] & (d < WIDTH)[None, :]
         part = tl.load(scratch + (piece[:, None] * H + h) * WIDTH + d[None, :], mask, 0.0)
-        higher = tl.maximum(peak, tl.max(lse))
+        higher = tl.maximum(peak, tl.max(peaks))
         fade = tl.exp(peak - higher)
-        share = tl.exp(lse - higher)
+        fades = tl.exp(peaks - higher)
         peak = higher
-        norm = norm * fade + tl.sum(share)
-        total = total * fade + tl.sum(share[:, None] * part, 0)
+        norm = norm * fade + tl.sum(fades * norms)
+        total = total * fade + tl.sum(fades[:, None] * part, 0)
     i = tl.load(cut_row + cut).to(tl.int64)
     tl.store(out + (i * H + h) * WIDTH + d, total / norm, d < WIDTH)
-    tl.store(stats + ((first_row + i) * H + h) * 2, peak + tl.log(norm), tl.program_id(2) == 0)
+    own = stats + ((first_row + i) * H + h) * STATS
+    tl.store(own + PEAK, peak, tl.program_id(2) == 0)
+    tl.store(own + SHARE, 1 / norm, tl.program_id(2) == 0)
 
 
 @triton.jit(do_not_specialize=_NUMBERS)
@@ -195,8 +210,8 @@ def backward_kernel(
 ):  # fmt: skip
     """One pass of backward. With `BY_SOURCE`, the CSR is the transposed one.
 
-    The pass by target comes first. It leaves `(out * grad_out).sum(-1)` in `stats[:, :, 1]`, each
-    segment's share of the gradient of `att` in `grad_att`, and with features the `grad_scores`.
+    The pass by target comes first. It leaves `MEAN` in `stats`, each segment's share of the
+    gradient of `att` in `grad_att`, and with features the `grad_scores`.
     With `SHARED`, `grad_key` by source includes the gradient of the values.
 
     Without a value, `grad_scores` is the input, and `grad_key` lacks the factor `att`.
@@ -214,8 +229,9 @@ def backward_kernel(
         else:
             g = _load(grad_out, node * H + h, live, WIDTH, W, real)
             mean = _sum_channels(g * _load(out, i * H + h, live, WIDTH, W, real), WIDTH)
-            lse = tl.load(stats + (node * H + h) * 2, live, 0.0)
-            tl.store(stats + (node * H + h) * 2 + 1, mean, live)
+            peak = tl.load(stats + (node * H + h) * STATS + PEAK, live, 0.0)
+            share = tl.load(stats + (node * H + h) * STATS + SHARE, live, 0.0)
+            tl.store(stats + (node * H + h) * STATS + MEAN, mean, live)
 
     gated = _zeros(R * B, D, real)
     for_att = _zeros(R * B, D, real)
@@ -237,14 +253,15 @@ def backward_kernel(
             else:
                 if BY_SOURCE:
                     g = _load(grad_out, j * H + h, ok, WIDTH, W, real)
-                    lse = tl.load(stats + (j * H + h) * 2, ok, 0.0)
-                    mean = tl.load(stats + (j * H + h) * 2 + 1, ok, 0.0)
+                    peak = tl.load(stats + (j * H + h) * STATS + PEAK, ok, 0.0)
+                    share = tl.load(stats + (j * H + h) * STATS + SHARE, ok, 0.0)
+                    mean = tl.load(stats + (j * H + h) * STATS + MEAN, ok, 0.0)
                 else:
                     message = other if SHARED else _load(value, j * H + h, ok, WIDTH, W, real)
                 active = z * gate
                 score = _sum_channels(active * a, DEPTH)
-                # Rounding could lift a huge score above its log-sum-exp.
-                alpha = tl.where(ok, tl.exp(tl.minimum(score - lse, 0.0)), 0.0)
+                # Rounding could lift a huge score above the peak.
+                alpha = tl.where(ok, tl.exp(tl.minimum(score - peak, 0.0)) * share, 0.0)
                 kept = alpha
                 if DROPS:
                     place = first_edge + h * head_step + edge
