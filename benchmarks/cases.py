@@ -62,7 +62,6 @@ def gcn(cores):
         ("products-like", 0.5): [CSR, "DGL"],
         ("arxiv-like", 0.0): [CSR, "DGL"],
         ("communities", 0.0): ["DGL"],
-        ("Cora-like", 0.0): [EDGE_INDEX, CSR, "DGL"],
     }
     for (shape, dropout), systems in peers.items():
         yield from (Case("GCN", shape, name, dropout, threads=cores) for name in [OURS, *systems])
@@ -77,7 +76,6 @@ def layers(cores):
     """GATv2, SAGE and the decoupled GCN."""
     for system in (OURS, EDGE_INDEX, "DGL"):
         yield Case("GATv2", "arxiv-like", system, threads=cores)
-    yield from (Case("GATv2", "Cora-like", name, threads=cores) for name in (OURS, EDGE_INDEX))
     yield Case("GATv2", "reddit-like", threads=cores)
     yield from (Case("SAGE", "products-like", name, threads=cores) for name in (OURS, CSR, "DGL"))
     deep = Case("GCN", "products-like", threads=cores, depth=4)
@@ -94,7 +92,9 @@ def options(cores):
 
 
 def small(cores):
-    """A deep model on a small graph, where the ranks' messages count for most."""
+    """Small graphs, where Python and the ranks' messages count for most."""
+    yield from (Case("GCN", "Cora-like", name, threads=cores) for name in (OURS, EDGE_INDEX, CSR))
+    yield from (Case("GATv2", "Cora-like", name, threads=cores) for name in (OURS, EDGE_INDEX))
     case = Case("SAGE", "grid", dropout=0.5, threads=cores, depth=5, norm="layer", residual=True)
     yield from (case, case._replace(ranks=2, threads=max(1, cores // 2)))
     yield from (case._replace(system=name) for name in (EDGE_INDEX, CSR))

@@ -80,8 +80,11 @@ def product(x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor) -> Tens
 
 def gram(a: Tensor, b: Tensor) -> Tensor:
     """`a.t() @ b`."""
-    ours = not torch.is_grad_enabled() and matmul.is_faster(a, b)
-    return matmul.gram(a, b) if ours else a.t() @ b
+    if torch.is_grad_enabled() or not matmul.is_faster(a, b):
+        return a.t() @ b
+    if len(a) < 8 * b.size(1):  # Our kernel needs tall operands, and MKL the wider one first.
+        return (b.t() @ a).t().contiguous()
+    return matmul.gram(a, b)
 
 
 class _Linear(torch.autograd.Function):
@@ -99,11 +102,18 @@ class _Linear(torch.autograd.Function):
         return of_x, of_weight, grad.sum(0) if needs[2] else None
 
 
+def _is_large_product(x: Tensor, weight: Tensor) -> bool:
+    """Whether its result fills huge pages, or its input is worth our own kernels."""
+    if memory.is_large(x.size(0) * weight.size(0) * x.itemsize, x.device):
+        return True
+    return memory.is_large(x.numel() * x.itemsize, x.device) and matmul.is_faster(x, weight)
+
+
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`F.linear`."""
     if (
         input.dim() == weight.dim() == 2
-        and memory.is_large(input.size(0) * weight.size(0) * input.itemsize, input.device)
+        and _is_large_product(input, weight)
         and type(input) in (Tensor, torch.nn.Parameter)
         and input.layout == weight.layout == torch.strided
         and input.is_floating_point()

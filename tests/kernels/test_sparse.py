@@ -78,7 +78,10 @@ def test_compress_is_a_stable_sort(device):
     assert kernels.expand(rowptr, 200).tolist() == keys.tolist()
 
 
-def test_threads_change_no_bit(monkeypatch):
+@pytest.mark.parametrize("openmp", [True, False])
+def test_threads_change_no_bit(monkeypatch, openmp):
+    if not openmp:
+        monkeypatch.setattr("pyg_neutron.kernels.cpu.threads._openmp", lambda: None)
     rowptr, _, col = entries("cpu", rows=500, count=9000)
     x, threads, results = torch.randn(500, 21), torch.get_num_threads(), []
     monkeypatch.setattr(jit, "MIN_TASK", 100)

@@ -2,13 +2,9 @@
 
 from __future__ import annotations
 
-import ctypes
-import os
 import threading
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from functools import cache
-from itertools import pairwise
 from typing import Any
 
 import llvmlite.binding as llvm
@@ -18,10 +14,10 @@ from torch import Tensor
 
 from .language import F64, I64, POINTER, Array, Builder, Value, Variable
 from .objects import object_code
+from .threads import Team, add_entry
 
 # Waking a thread costs about as much as this many elements of work.
 MIN_TASK = 1 << 19
-_C_TYPES = {POINTER: ctypes.c_void_p, I64: ctypes.c_int64, F64: ctypes.c_double}
 _compiling = threading.Lock()
 
 
@@ -69,15 +65,6 @@ def _machine_code(module: ir.Module) -> Any:
     return engine
 
 
-@cache
-def _pool(workers: int) -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(workers, thread_name_prefix="pyg_neutron")
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_pool.cache_clear)
-
-
 def num_tasks(work: int) -> int:
     """How many ranges to cut `work` elements into. Spare ones even out slow threads."""
     threads = torch.get_num_threads()
@@ -99,7 +86,7 @@ class Kernel:
 
     def __init__(self, body: Callable[..., None]) -> None:
         self.body = body
-        self.compiled: dict[Any, tuple[Callable[..., None], Any]] = {}
+        self.compiled: dict[Any, Team] = {}
 
     def __call__(self, bounds: Sequence[int], *arguments: Any, **constants: Any) -> None:
         kinds, values = [], []
@@ -115,22 +102,9 @@ class Kernel:
             with _compiling:
                 if key not in self.compiled:
                     self.compiled[key] = self._compile(kinds, constants)
-        function = self.compiled[key][0]
-        ranges = iter(list(pairwise(bounds)))
+        self.compiled[key].run(values, bounds)
 
-        def drain() -> None:
-            for start, stop in ranges:
-                function(start, stop, *values)  # ctypes releases the GIL.
-
-        others = torch.get_num_threads() - 1
-        helpers = [_pool(others).submit(drain) for _ in range(min(others, len(bounds) - 2))]
-        try:
-            drain()
-        finally:  # Even after an interrupt, no thread may outlive the tensors.
-            for helper in helpers:
-                helper.result()
-
-    def _compile(self, kinds: list[Any], constants: dict[str, Any]) -> tuple[Any, Any]:
+    def _compile(self, kinds: list[Any], constants: dict[str, Any]) -> Team:
         kinds = [int, int, *kinds]
         scalars = {int: [I64], float: [F64], type(None): []}
         types = [t for kind in kinds for t in scalars.get(kind, [POINTER, I64])]
@@ -145,9 +119,8 @@ class Kernel:
 
         self.body(k, *map(argument, kinds), **constants)
         k.ir.ret_void()
-        engine = _machine_code(module)
-        prototype = ctypes.CFUNCTYPE(None, *(_C_TYPES[t] for t in types))
-        return prototype(engine.get_function_address("kernel")), engine
+        add_entry(function)
+        return Team(_machine_code(module), types[2:])
 
 
 def has_dense_rows(x: Tensor) -> bool:
