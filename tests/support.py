@@ -201,6 +201,23 @@ def traffic():
 
 
 @contextmanager
+def bytes_to_others():
+    """Lists the bytes that leave this rank in each all-to-all and broadcast. They still run."""
+    sent, exchange, broadcast = [], dist.all_to_all_single, dist.broadcast
+
+    def all_to_all(out, x, receive, send, group, **options):
+        sent.append(sum(send) - send[rank()])
+        return exchange(out, x, receive, send, group, **options)
+
+    def to_all(x, group_src, **options):
+        sent.append(x.nbytes * (size() - 1) * (group_src == rank()))
+        return broadcast(x, group_src=group_src, **options)
+
+    with mock.patch.multiple(dist, all_to_all_single=all_to_all, broadcast=to_all):
+        yield sent
+
+
+@contextmanager
 def cuda_code(triton=False):
     """Sends CPU tensors through the kernels that CUDA tensors take.
 

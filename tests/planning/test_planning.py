@@ -2,8 +2,6 @@ import copy
 import pickle
 import random
 import re
-from contextlib import contextmanager
-from unittest import mock
 
 import pytest
 import torch
@@ -21,7 +19,7 @@ from pyg_neutron.planning.scheduling import schedule
 from pyg_neutron.planning.workload import from_sizes, read_workload
 from pyg_neutron.storage import parse_bytes
 
-from support import assert_same, assert_same_gradients, random_data, rank, size
+from support import assert_same, assert_same_gradients, bytes_to_others, random_data, rank, size
 
 RATES = {"dense": 1e13, "memory": 1e12, "exchange": 1e11}
 SIZES = {"num_nodes": 1_000_000, "num_edges": 20_000_000, "num_features": 100}
@@ -349,19 +347,6 @@ def test_the_command_refuses_in_one_line(line, message, capsys):
     assert main(line.split()) in (1, 2)
     out, error = capsys.readouterr()
     assert message in error and error.count("\n") == 1 and not out
-
-
-@contextmanager
-def bytes_to_others():
-    """Of the large exchanges. They still run."""
-    sent, real = [], dist.all_to_all_single
-
-    def record(out, x, receive, send, group, **kwargs):
-        sent.append(sum(send) - send[dist.get_rank(group)])
-        return real(out, x, receive, send, group, **kwargs)
-
-    with mock.patch.object(dist, "all_to_all_single", record):
-        yield sent
 
 
 def test_planning_leaves_a_model_that_refers_to_itself_alone():
