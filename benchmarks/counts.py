@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import torch
 
 from pyg_neutron.distributed import Layout
-from pyg_neutron.propagation.pipeline import padded
+from pyg_neutron.engine.pipeline import padded
 
 from partitioned import needs
 from workloads import SHAPES, partition, store

@@ -11,12 +11,12 @@ import torch.distributed as dist
 import torch.nn.functional as F
 
 from pyg_neutron import kernels
-from pyg_neutron.distributed.rules.random import dropout_from
 from pyg_neutron.kernels import dense, memory
 from pyg_neutron.kernels.counter import draw_key
 from pyg_neutron.kernels.digest import digest
 from pyg_neutron.kernels.matrix import Matrix
 from pyg_neutron.nn.constant import WIDER
+from pyg_neutron.tensor.rules.random import dropout_from
 
 
 def needs(edge_index, owner, parts):

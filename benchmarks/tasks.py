@@ -18,7 +18,7 @@ from torch_geometric.nn.conv.gcn_conv import gcn_norm
 import pyg_neutron as pn
 from pyg_neutron.data.placing import place
 from pyg_neutron.distributed.placement import Placement
-from pyg_neutron.propagation.tasks import Schedule
+from pyg_neutron.engine.tasks import Schedule
 
 import accuracy
 from trial import Meter

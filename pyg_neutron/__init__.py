@@ -2,11 +2,12 @@
 
 from typing import TYPE_CHECKING, Any
 
-from .checkpoint import load_checkpoint, save_checkpoint
+from . import _moved  # noqa: F401
 from .data import FeatureSlicedData
-from .distributed import NodeTensor
 from .distributed.launch import launch
+from .engine import ChunkedPropagator, propagate
 from .graph import Graph
+from .io.checkpoint import load_checkpoint, save_checkpoint
 from .nn.attention import TPGATConv, TPGATv2Conv
 from .nn.decoupled import DecoupledSequential
 from .nn.diffusion import TPAPPNP, TPGCN2Conv, TPLGConv, TPSGConv
@@ -17,10 +18,10 @@ from .nn.neighbours import TPGINConv, TPGraphConv, TPSAGEConv
 from .nn.parallelize import parallelize
 from .planning import Plan, make_plan
 from .profiling import timeline
-from .propagation import ChunkedPropagator, propagate
+from .tensor import NodeTensor
 
 if TYPE_CHECKING:
-    from .data.importers import convert
+    from .io.importers import convert
 
 __version__ = "0.1.0"
 
@@ -58,6 +59,6 @@ def __getattr__(name: str) -> Any:
     """`convert` brings in pyarrow, whose time and memory a training rank can do without."""
     if name != "convert":
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from .data.importers import convert
+    from .io.importers import convert
 
     return convert

@@ -21,8 +21,8 @@ from ..data.generators import communities
 from ..distributed import Group
 from ..distributed.agreement import Agreement
 from ..distributed.group import current_gpu
+from ..engine import ChunkedPropagator
 from ..kernels.cuda import compiler
-from ..propagation import ChunkedPropagator
 from .models import number
 
 PACKAGES = ("torch", "torch-geometric", "llvmlite", "triton", "torch-sparse", "torch-scatter")

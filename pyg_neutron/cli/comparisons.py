@@ -19,13 +19,13 @@ from torch_geometric.data import Data
 from torch_geometric.utils import to_torch_csr_tensor
 
 from .. import DecoupledSequential, FeatureSlicedData, NodeEmbedding, NodeTensor, parallelize
-from ..checkpoint import load_checkpoint, save_checkpoint
-from ..data.store import save_data
 from ..distributed import Group, Layout
+from ..engine import ChunkedPropagator
 from ..graph import read_edges
+from ..io.checkpoint import load_checkpoint, save_checkpoint
+from ..io.store import save_data
 from ..planning import make_plan
 from ..profiling import timeline
-from ..propagation import ChunkedPropagator
 
 NODES, DEGREE, WIDTH = {"cuda": 8191}, 16, 12  # A GPU needs work in flight to show a race.
 RATES = {"dense": 1e12, "memory": 1e11, "exchange": 1e10}  # For plans that need no probe.

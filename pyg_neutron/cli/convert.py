@@ -7,7 +7,7 @@ import sys
 import warnings
 from pathlib import Path
 
-from ..data.store.manifest import read_manifest
+from ..io.store.manifest import read_manifest
 
 _TABLES = {
     "nodes": "a table whose rows are the nodes, in order (default: --features)",
@@ -65,8 +65,8 @@ def _pair(text: str) -> tuple[str, str | None]:
 
 
 def run(args: argparse.Namespace) -> None:
-    from ..data.importers import convert
-    from ..data.importers.datasets import locate
+    from ..io.importers import convert
+    from ..io.importers.datasets import locate
 
     names = (*_TABLES, "num_nodes", "undirected", "header", "text_ids", "memory_budget", "progress")
     options = {name: getattr(args, name) for name in names}

@@ -8,9 +8,9 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from ..checkpoint import file
 from ..distributed import Group
 from ..distributed.agreement import Agreement
+from ..io.checkpoint import file
 from ..storage.atomic import lock
 
 CHECKPOINT, METRICS = "checkpoint.pt", "metrics.csv"

@@ -15,9 +15,10 @@ from torch_geometric.data import HeteroData
 
 from ..data import FeatureSlicedData
 from ..data.generators import communities
-from ..distributed import Group, NodeTensor
+from ..distributed import Group
 from ..distributed.agreement import Agreement
 from ..kernels.digest import digest
+from ..tensor import NodeTensor
 
 METRICS = {"classes": "accuracy", "multilabel": "roc_auc", "regression": "rmse"}
 SPLITS = {"train": ["train"], "val": ["val", "valid"], "test": ["test"]}
@@ -29,7 +30,7 @@ def source_of(name: str, root: str | None) -> Callable[[], Any] | None:
     if generated := re.fullmatch(r"generated(?::([1-9]\d{2,6}))?", name):
         return partial(communities, int(generated[1] or 5000))
     if root is not None:
-        from ..data.importers import open_dataset
+        from ..io.importers import open_dataset
 
         return partial(open_dataset, name, root)
     if not Path(name).is_dir():

@@ -12,12 +12,13 @@ from torch import Tensor
 from torch.nn import Module, ModuleList
 from tqdm import tqdm
 
-from ..checkpoint import load_checkpoint, save_checkpoint
-from ..distributed import Group, NodeTensor
+from ..distributed import Group
 from ..distributed.agreement import Agreement
+from ..io.checkpoint import load_checkpoint, save_checkpoint
 from ..nn.decoupled import DecoupledSequential
 from ..nn.embedding import NodeEmbedding
 from ..nn.parallelize import parallelize
+from ..tensor import NodeTensor
 from . import folder
 from .models import build_model
 from .problem import Problem, open_graph

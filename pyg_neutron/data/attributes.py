@@ -12,23 +12,29 @@ from torch import Tensor
 from torch_geometric.data import Data, HeteroData
 from torch_geometric.typing import SparseTensor
 
-from ..distributed import Group, NodeTensor
+from .. import _compat
+from ..distributed import Group
 from ..distributed.agreement import hash_of
 from ..graph import Graph
 from ..graph.forms import check_ids, check_index, check_weight, is_matrix
 from ..kernels.digest import digest
+from ..tensor import NodeTensor, layout_of
 
 Place = tuple[Any, str]  # A node or edge type, or `None`, and an attribute's name.
 _WHOLE = re.compile(r"mask|index|indices|idx|edge|adj|(^|_)(batch|ptr|id|face)$")
 
 
 def attributes(data: Data | HeteroData) -> dict[Place, Any]:
-    return {(store._key, key): value for store in data.stores for key, value in store.items()}
+    return {
+        (_compat.type_of(store), key): value
+        for store in data.stores
+        for key, value in store.items()
+    }
 
 
 def ranks_of(data: Data | HeteroData) -> Group:
     """The group that its rows are divided in. Data without such rows is on all ranks."""
-    found = (x._rows.group for x in attributes(data).values() if isinstance(x, NodeTensor))
+    found = (layout_of(x).group for x in attributes(data).values() if isinstance(x, NodeTensor))
     return next(found, None) or Group.join(None)
 
 
@@ -46,7 +52,7 @@ def is_divided(name: str, shape: Sequence[int], dtype: torch.dtype, nodes: int |
 
 def divided_places(data: Data | HeteroData) -> set[Place]:
     return {
-        (store._key, key)
+        (_compat.type_of(store), key)
         for store in data.node_stores
         for key, x in store.items()
         if isinstance(x, Tensor)
@@ -68,13 +74,17 @@ def check_graphs(data: Data | HeteroData) -> None:
                 if count is not None:
                     check_ids(ids, count)
         except (ValueError, IndexError) as error:
-            raise type(error)(f"{name_of((store._key, 'edge_index'))}: {error}") from None
+            raise type(error)(
+                f"{name_of((_compat.type_of(store), 'edge_index'))}: {error}"
+            ) from None
 
 
 def sizes_of(data: Data | HeteroData, store: Any) -> Any:
     """The numbers of sources and of targets, each `None` where it is not known."""
-    if store._key is not None:
-        return tuple(data[k].num_nodes if k in data.node_types else None for k in store._key[::2])
+    if _compat.type_of(store) is not None:
+        return tuple(
+            data[k].num_nodes if k in data.node_types else None for k in _compat.type_of(store)[::2]
+        )
     # A subclass with its own `__inc__` may number two sets of nodes.
     return (data.num_nodes if type(data).__inc__ is Data.__inc__ else None,) * 2
 

@@ -11,17 +11,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..distributed import NodeTensor
+from .. import _compat
 from ..distributed.agreement import Agreement
+from ..engine.placed import PlacedGraph
 from ..graph import Graph
 from ..graph.files import sort_graph
 from ..graph.forms import is_matrix
 from ..graph.stored import NODE_BYTES, StoredTopology, edge_blocks
-from ..propagation.inputs import group_of, placement_of
-from ..propagation.placed import PlacedGraph
 from ..storage import Budget, Streamed, parse_bytes
 from ..storage.external import ENTRY_BYTES
 from ..storage.streamed import stowed
+from ..tensor import NodeTensor, group_of, history_of, layout_of, local_of, placement_of
 from .attributes import Place, attributes, name_of, sizes_of
 
 # A tensor's shape and type, whether its rows are divided, and whether it is streamed.
@@ -49,7 +49,7 @@ def fixed_bytes(tensors: Iterable[Outline], sizes: Iterable[Sequence[int]], rank
 
 def budget_of(data: Any) -> Budget | None:
     for x in attributes(data).values():
-        holder = x._rows if isinstance(x, NodeTensor) else getattr(x, "_topology", None)
+        holder = layout_of(x) if isinstance(x, NodeTensor) else getattr(x, "_topology", None)
         if holder is not None and holder.budget is not None:
             return holder.budget
     return None
@@ -91,14 +91,15 @@ def _graphs(data: Any, required: bool) -> dict[Place, tuple[int, int]]:
         for name in ("edge_index", "adj_t", "adj"):
             graph, size = store.get(name), sizes_of(data, store)
             if isinstance(graph, Graph):
-                found[store._key, name] = graph._topology.size
+                found[_compat.type_of(store), name] = graph._topology.size
             elif required and graph is not None and (is_matrix(graph) or None in size):
+                place = (_compat.type_of(store), name)
                 raise ValueError(
-                    f"{name_of((store._key, name))} cannot be streamed under a memory_budget. "
+                    f"{name_of(place)} cannot be streamed under a memory_budget. "
                     "Give the graph as an 'edge_index', and the number of its nodes"
                 )
             elif required and graph is not None and name == "edge_index":
-                found[store._key, name] = size
+                found[_compat.type_of(store), name] = size
     return found
 
 
@@ -125,7 +126,7 @@ def _graph(graph: Tensor, size: tuple[int, int], budget: Budget | None) -> Tenso
 
 
 def _tensor(x: Tensor, streams: bool, budget: Budget | None) -> Tensor:
-    own = x._local if isinstance(x, NodeTensor) else x
+    own = local_of(x) if isinstance(x, NodeTensor) else x
     if budget is not None and streams:
         own = stowed(own, budget)
     elif isinstance(own, Streamed):
@@ -134,5 +135,5 @@ def _tensor(x: Tensor, streams: bool, budget: Budget | None) -> Tensor:
     if budget is not None:
         budget.hold(own, 0)  # It is part of `fixed`.
     if isinstance(x, NodeTensor):
-        return NodeTensor(own, replace(x._rows, budget=budget), x._history)
+        return NodeTensor(own, replace(layout_of(x), budget=budget), history_of(x))
     return own

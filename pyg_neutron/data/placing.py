@@ -9,12 +9,13 @@ from typing import Any
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from ..distributed import Group, NodeTensor, collectives
+from ..distributed import Group, collectives
 from ..distributed.agreement import Agreement
 from ..distributed.placement import Placement
+from ..engine.placed import PlacedGraph
 from ..graph import Graph
 from ..graph.forms import is_matrix
-from ..propagation.placed import PlacedGraph
+from ..tensor import NodeTensor, facts_of, history_of, layout_of, local_of
 from .attributes import attributes, name_of, sizes_of
 from .budgeting import budget_of, with_budget
 from .sliced import FeatureSlicedData, FeatureSlicedHeteroData
@@ -32,15 +33,15 @@ def place(data: Any, placement: Placement | None, *, group: ProcessGroup | None 
     if placement is not None and budget_of(data) is not None:
         given = data = with_budget(data, None)
     divided = {at: x for at, x in attributes(data).items() if isinstance(x, NodeTensor)}
-    ranks = next((x._rows.group for x in divided.values()), None) or Group.join(group)
+    ranks = next((layout_of(x).group for x in divided.values()), None) or Group.join(group)
     originals = attributes(given)
     with Agreement(ranks, "place") as agreement:
         agreement.require({"the placement": placement})
         if placement is not None:
             placement.check_size(ranks.size)
         for at, x in divided.items():
-            agreement.require(x._facts(name_of(at)))
-            moves = (placement or x._rows.placement) and isinstance(originals[at], NodeTensor)
+            agreement.require(facts_of(x, name_of(at)))
+            moves = (placement or layout_of(x).placement) and isinstance(originals[at], NodeTensor)
             if moves and x.requires_grad:
                 raise ValueError(
                     f"{name_of(at)} needs a gradient, and its rows cannot move once they are "
@@ -61,16 +62,16 @@ def place(data: Any, placement: Placement | None, *, group: ProcessGroup | None 
 
 
 def _moved(x: NodeTensor, original: Tensor, placement: Placement | None) -> NodeTensor:
-    rows = replace(x._rows, placement=placement).rows(len(x))
-    if rows == x._rows:
-        own = x._local
+    rows = replace(layout_of(x), placement=placement).rows(len(x))
+    if rows == layout_of(x):
+        own = local_of(x)
     elif isinstance(original, NodeTensor):
-        own = collectives.move_rows(x._local, x._rows, rows)
+        own = collectives.move_rows(local_of(x), layout_of(x), rows)
     elif original.requires_grad:  # Its rows must follow its updates.
         own = collectives.shard(original, rows)
     else:  # A copy lets the whole tensor be freed.
         own = original[rows.own].to(x.device, copy=rows.count < rows.total).contiguous()
-    return NodeTensor(own, rows, x._history)
+    return NodeTensor(own, rows, history_of(x))
 
 
 def _fits(graph: Any, size: Any) -> bool:

@@ -9,9 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..distributed import Layout, NodeTensor, collectives
+from .. import _compat
+from ..distributed import Layout, collectives
 from ..distributed.agreement import Agreement, hash_of
-from ..distributed.rules.gathering import whole_of
+from ..engine.placed import PlacedGraph, unplaced
 from ..graph import Graph, Operator, Topology, read_edges
 from ..graph.files import sort_graph
 from ..graph.forms import check_ids, is_matrix
@@ -19,16 +20,16 @@ from ..graph.normalization import weights_digest
 from ..graph.stored import CPU, StoredTopology, edges_by_target
 from ..graph.topology import Outside
 from ..kernels.digest import digest
-from ..propagation.inputs import group_of, placement_of
-from ..propagation.placed import PlacedGraph, unplaced
 from ..storage import Budget, FileArray, Streamed, blocks_of, scratch
 from ..storage.external import ENTRY_BYTES, permute, position_dtype
 from ..storage.streamed import streams
+from ..tensor import NodeTensor, group_of, history_of, layout_of, local_of, placement_of
+from ..tensor.rules.gathering import whole_of
 
 
 def receptive_field(data: Any, index: Any, num_hops: int) -> tuple[dict[str, Any], Tensor]:
     """The field's attributes, and the positions of `index` among its nodes."""
-    group, index = group_of(*data._store.values()), whole_of(index, "receptive_field")
+    group, index = group_of(*_compat.store_of(data).values()), whole_of(index, "receptive_field")
     graph, count = unplaced(data.get("edge_index")), data.num_nodes
     with Agreement(group, "receptive_field") as agreement:
         _check(data, graph, num_hops)
@@ -47,13 +48,15 @@ def receptive_field(data: Any, index: Any, num_hops: int) -> tuple[dict[str, Any
 
     out: dict[str, Any] = {"edge_index": Graph(field), "num_nodes": len(nodes)}
     layouts = {}
-    for name, x in data._store.items():
+    for name, x in _compat.store_of(data).items():
         if name in out:
             continue
         if isinstance(x, NodeTensor):
-            if x._rows not in layouts:
-                layouts[x._rows] = _layouts(x._rows, kept, x.device)
-            out[name] = _rows(x, kept, *layouts[x._rows], hash_of((x._history, digest(nodes))))
+            if layout_of(x) not in layouts:
+                layouts[layout_of(x)] = _layouts(layout_of(x), kept, x.device)
+            out[name] = _rows(
+                x, kept, *layouts[layout_of(x)], hash_of((history_of(x), digest(nodes)))
+            )
         elif not isinstance(x, Tensor) or x.dim() == 0:
             per_node = hasattr(x, "__len__") and not isinstance(x, Tensor | str | dict)
             out[name] = [x[at] for at in nodes.tolist()] if per_node and len(x) == count else x
@@ -73,7 +76,7 @@ def receptive_field(data: Any, index: Any, num_hops: int) -> tuple[dict[str, Any
     field.outside = _outside(
         topology, field, nodes, data.get("edge_weight"), out.get("edge_weight")
     )
-    if placement := placement_of(*data._store.values()):
+    if placement := placement_of(*_compat.store_of(data).values()):
         out["edge_index"] = PlacedGraph.spread(out["edge_index"], field.size, group, placement)
     return out, position[index].to(graph.device)
 
@@ -92,7 +95,7 @@ def _check(data: Any, graph: Any, num_hops: Any) -> None:
         raise ValueError("receptive_field needs the graph as data.edge_index")
     if isinstance(graph, Graph) and graph._topology.outside is not None:
         raise ValueError("This is a receptive field already. Take another from the whole graph")
-    for name, x in data._store.items():
+    for name, x in _compat.store_of(data).items():
         if isinstance(x, Tensor) and x.requires_grad:
             raise ValueError(
                 f"data.{name} needs a gradient, and a receptive field would hold a copy that does "
@@ -149,7 +152,7 @@ def _layouts(rows: Layout, kept: Tensor, device: torch.device) -> tuple[Layout, 
 
 
 def _rows(x: NodeTensor, kept: Tensor, found: Layout, new: Layout, history: int) -> NodeTensor:
-    own, mine = x._local, kept[x._rows.own].to(x.device)
+    own, mine = local_of(x), kept[layout_of(x).own].to(x.device)
     if new.budget and streams(own):
         array = scratch((0, *x.shape[1:]), x.dtype)
         for start, block in blocks_of(own, new.budget.rows(array.row_bytes, 4, x.device)):

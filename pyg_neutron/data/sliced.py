@@ -13,16 +13,16 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 from torch_geometric.data import Data, HeteroData
 
-from ..distributed import Group, Layout, NodeTensor, collectives
+from .. import _compat
+from ..distributed import Group, Layout, collectives
 from ..distributed.agreement import Agreement, hash_of
 from ..distributed.group import rank_device
 from ..kernels.memory import naming_the_budget
 from ..storage import Budget, parse_bytes
+from ..tensor import NodeTensor, facts_of, layout_of, local_of
 from .attributes import Place, attributes, check_graphs, describe, divided_places, name_of, ranks_of
 from .budgeting import budget_of, with_budget
 from .receptive import receptive_field
-from .store import save_data
-from .store.loading import load_values
 from .transfer import receive_from
 
 
@@ -35,6 +35,8 @@ class _Stored:
         Every rank must call this, and rank 0 writes. A graph that was saved there earlier stays
         whole until the new one is complete.
         """
+        from ..io.store import save_data
+
         budget = budget_of(self)
         save_data(self, path, budget and budget.total, group=ranks_of(self))
 
@@ -43,7 +45,7 @@ class _Stored:
 
         Every rank must call this, and rank 0 writes.
         """
-        from .export import write_table
+        from ..io.export import write_table
 
         write_table(self, path, **columns)
 
@@ -125,13 +127,15 @@ class FeatureSlicedData(_Stored, Data):
             group: The process group, if not the default one.
             device: Where to compute. By default, on the CPU.
         """
+        from ..io.store.loading import load_values
+
         ranks = Group.join(group)
         with Agreement(ranks, "load"):
             budget = None if memory_budget is None else Budget(parse_bytes(memory_budget))
         values, counts = load_values(path, ranks, budget)
         out = cls._of(_all_moved(values, device, ranks), counts)
         for kind, count in counts.items():
-            store = out._store if kind is None else out[kind]
+            store = _compat.store_of(out) if kind is None else out[kind]
             if "x" not in store or len(store.x) != count:
                 store.num_nodes = count
         return out
@@ -165,11 +169,11 @@ class FeatureSlicedData(_Stored, Data):
         x = self.x
         if not isinstance(x, NodeTensor):
             raise ValueError(f"data.x must be a NodeTensor (got {type(x).__name__})")
-        group, width = x._rows.group, math.prod(x.shape[1:])
+        group, width = layout_of(x).group, math.prod(x.shape[1:])
         with Agreement(group, "feature_slice") as agreement:
-            agreement.require(x._facts("data.x"))
-        local = x._local.reshape(x._rows.count, width)
-        columns = collectives.to_columns(local, x._rows, Layout.even(group, width))
+            agreement.require(facts_of(x, "data.x"))
+        local = local_of(x).reshape(layout_of(x).count, width)
+        columns = collectives.to_columns(local, layout_of(x), Layout.even(group, width))
         return collectives.release(columns, group)
 
 
@@ -180,7 +184,7 @@ class FeatureSlicedHeteroData(_Stored, HeteroData):
         self, path: str | os.PathLike[str], node_type: str | None = None, **columns: Tensor
     ) -> None:
         """Like `FeatureSlicedData.write_table`, for the nodes of one type."""
-        from .export import write_table
+        from ..io.export import write_table
 
         write_table(self, path, node_type, **columns)
 

@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..distributed import Group, Layout, NodeTensor, collectives
+from ..distributed import Group, Layout, collectives
 from ..distributed.agreement import hash_of
 from ..distributed.group import current_gpu
+from ..tensor import NodeTensor
 from .attributes import Place
 
 

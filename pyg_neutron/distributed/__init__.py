@@ -1,8 +1,6 @@
-"""Ranks, the layouts of tensors over them, and `NodeTensor`."""
+"""Ranks, the layouts of tensors over them, and the exchanges between them."""
 
-from . import rules  # noqa: F401  (fills the table that NodeTensor dispatches through)
-from .group import Group
+from .group import ALONE, Group
 from .layout import Layout
-from .node_tensor import NodeTensor
 
-__all__ = ["Group", "Layout", "NodeTensor"]
+__all__ = ["ALONE", "Group", "Layout"]

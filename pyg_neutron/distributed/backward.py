@@ -6,8 +6,7 @@ from collections.abc import Callable
 from typing import Protocol
 from weakref import WeakKeyDictionary, WeakSet
 
-import torch
-
+from .. import _compat
 from .agreement import Agreement
 from .group import Group
 from .ledger import Changing
@@ -44,7 +43,7 @@ def same_backward(group: Group, shakes_hands: bool = False) -> Callable[[], None
     position, place = group.ledger.position, group.ledger.place_in_step
 
     def check() -> None:
-        passes, task = passes_of(group), torch._C._current_graph_task_id()
+        passes, task = passes_of(group), _compat.backward_id()
         begins, passes.begun = passes.begun != task, task
         if begins:
             group.ledger.has_hooks = any(model.has_gradient_hooks() for model in passes.models)
@@ -58,7 +57,7 @@ def same_backward(group: Group, shakes_hands: bool = False) -> Callable[[], None
 
 def when_backward_ends(group: Group, run: Callable[[], None]) -> None:
     """Has the current pass end with `run`, once, and then settle what is still to compare."""
-    endings, task = passes_of(group).endings, torch._C._current_graph_task_id()
+    endings, task = passes_of(group).endings, _compat.backward_id()
     if task not in endings:
 
         def end() -> None:
@@ -68,8 +67,7 @@ def when_backward_ends(group: Group, run: Callable[[], None]) -> None:
 
         endings[task] = []
         # Last in the queue: `DistributedDataParallel` writes gradients until its own callback.
-        queue = torch.autograd.Variable._execution_engine.queue_callback
-        queue(lambda: queue(end))
+        _compat.after_backward(lambda: _compat.after_backward(end))
     if run not in endings[task]:
         endings[task].append(run)
 

@@ -26,6 +26,8 @@ from typing import Any, NamedTuple
 import torch.distributed as dist
 from torch import Tensor
 
+from .. import _compat
+
 POLL = 1.0  # Seconds between looks at the other ranks.
 BARRIER_PATIENCE = 5  # In polls. A barrier carries no data,
 PATIENCE = 30  # but another collective may be queued behind a large one.
@@ -54,7 +56,7 @@ class Watch:
 
     def __init__(self, world: dist.ProcessGroup) -> None:
         self.world, self.rank, self.size = world, world.rank(), world.size()
-        self.store = dist.PrefixStore("pyg_neutron", dist.distributed_c10d._get_default_store())
+        self.store = dist.PrefixStore("pyg_neutron", _compat.default_store())
         self.over, self.abandoned = threading.Event(), False
         self.stale: list[Note] = []
         self.stale = self.notes()  # torchrun keeps its store when it restarts the ranks.

@@ -243,6 +243,9 @@ def _bytes(x: Tensor) -> Tensor:
     return x.detach().as_strided((x.numel(),), (1,)).view(torch.uint8)
 
 
+ALONE = Group(None)  # The group of plain tensors, which never communicate.
+
+
 @cache
 def _group(handle: dist.ProcessGroup | None) -> Group:
     return Group(handle)

@@ -19,8 +19,7 @@ from contextlib import contextmanager
 from itertools import zip_longest
 from typing import Any, Protocol
 
-import torch
-
+from .. import _compat
 from ..kernels.spans import span
 from .failures import consequence
 from .forecast import Entry, Forecast, hash_of
@@ -148,7 +147,7 @@ class Ledger:
         finally:
             self._entry = None
         is_last = key == foretold and self._forecast.next_key() is None
-        in_forward = torch._C._current_graph_task_id() < 0
+        in_forward = _compat.backward_id() < 0
         is_blind, self.is_blind = self.is_blind, False
         if self.got_blank or (is_blind and is_last and in_forward):
             self._compare([()] * self._group.size, None)

@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 from torch_geometric.typing import SparseTensor
 from torch_geometric.utils.num_nodes import maybe_num_nodes
 
+from .. import _compat
 from ..kernels.eager import eager
 from ..kernels.memory import preparing
 from .forms import Prepared, Size, check_index, is_matrix, read_edges, read_index
@@ -78,7 +78,7 @@ class Graph(Prepared):
     @classmethod
     def _wrap(cls, topology: Topology) -> Graph:
         shape = (2, topology.num_edges)
-        graph = Tensor._make_wrapper_subclass(cls, shape, dtype=torch.int64, device=topology.device)
+        graph = _compat.make_wrapper(cls, shape, dtype=torch.int64, device=topology.device)
         graph._topology, graph._index = topology, None
         return graph
 
@@ -113,7 +113,7 @@ class Graph(Prepared):
     ) -> Any:
         kwargs = kwargs or {}
         if func in _METADATA:
-            with torch._C.DisableTorchFunctionSubclass():
+            with _compat.DisableTorchFunctionSubclass():
                 return func(*args, **kwargs)
         if func in _COPIES and args and type(graph := args[0]) is Graph:
             topology = graph.prepared(graph._topology.size)
@@ -132,5 +132,5 @@ class Graph(Prepared):
     def __torch_dispatch__(  # type: ignore[override]
         cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        args, kwargs = tree_map_only(Graph, Graph._materialize, (args, kwargs or {}))
+        args, kwargs = _compat.tree_map_only(Graph, Graph._materialize, (args, kwargs or {}))
         return func(*args, **kwargs)

@@ -10,6 +10,8 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
+from .. import _compat
+
 HUGE_PAGE = 2 << 20
 _libc = ctypes.CDLL(None) if sys.platform == "linux" else None
 
@@ -38,8 +40,8 @@ def preparing() -> Iterator[None]:
 
 def are_aliases(a: Tensor, b: Tensor) -> bool:
     """Whether two tensors have one storage, even an empty one."""
-    with torch._C.DisableTorchFunctionSubclass():
-        return torch._C._is_alias_of(a, b)  # type: ignore[attr-defined]
+    with _compat.DisableTorchFunctionSubclass():
+        return _compat.is_alias_of(a, b)
 
 
 def is_plain(x: Tensor) -> bool:
@@ -47,8 +49,8 @@ def is_plain(x: Tensor) -> bool:
     return (
         type(x) in (Tensor, torch.nn.Parameter)
         and x.layout == torch.strided
-        and torch._C._has_storage(x)
-        and not (x.is_neg() or x._is_zerotensor())
+        and _compat.has_storage(x)
+        and not (x.is_neg() or _compat.is_zero_tensor(x))
     )
 
 

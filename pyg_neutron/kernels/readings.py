@@ -14,8 +14,8 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
-from torch.multiprocessing.reductions import StorageWeakRef
 
+from .. import _compat
 from .digest import digests
 from .memory import is_plain
 
@@ -74,7 +74,7 @@ def _key(x: Tensor | None, question: str) -> Hashable:
     if x is None or x.is_cpu or not is_plain(x) or x.is_inference():
         return None
     place = (x.storage_offset(), x.shape, x.stride(), x.dtype)
-    return question, StorageWeakRef(x.untyped_storage()), place, x._version
+    return question, _compat.StorageWeakRef(x.untyped_storage()), place, x._version
 
 
 def once(x: Tensor, question: str, ask: Callable[[], T], in_layers: bool = False) -> T:

@@ -5,10 +5,12 @@ from typing import Any, Literal
 
 import torch
 
+from .. import _compat
+
 PREFIX = "pyg_neutron::"
 
 
 def span(kind: Literal["T", "P", "exchange"]) -> AbstractContextManager[Any]:
-    if not torch.autograd._profiler_enabled():
+    if not _compat.is_profiling():
         return nullcontext()
     return torch.profiler.record_function(PREFIX + kind)

@@ -12,18 +12,18 @@ from torch_geometric.typing import Adj, Size
 from torch_geometric.utils import add_self_loops, remove_self_loops
 
 from .. import kernels
-from ..distributed import Group, NodeTensor
+from ..distributed import Group
 from ..distributed.agreement import Agreement
-from ..distributed.parameters import replicate_all
+from ..engine import Inputs
+from ..engine.attention import Attention
+from ..engine.placed import held, true_count
+from ..engine.streamed_attention import StreamedAttention, StreamedGraph, can_stream
 from ..graph import Edges
 from ..graph.attention import attention_graph, listed_ends, listed_order
 from ..graph.forms import is_matrix
 from ..kernels.keys import Keys
-from ..propagation import Inputs
-from ..propagation.attention import Attention
-from ..propagation.inputs import rows_of
-from ..propagation.placed import held, true_count
-from ..propagation.streamed_attention import StreamedAttention, StreamedGraph, can_stream
+from ..tensor import NodeTensor, rows_of
+from ..tensor.parameters import replicate_all
 from .base import TPLayer, add_bias, as_pair, is_simple_linear, is_small, transform
 
 

@@ -11,13 +11,12 @@ from torch import Tensor
 from torch.nn import Module
 from torch_geometric.nn import Linear, MessagePassing, aggr
 
-from ..distributed import NodeTensor
-from ..distributed.rules import is_transforming
-from ..distributed.rules.call import leaves
+from .. import _compat
+from ..engine import ChunkedPropagator, Inputs
 from ..kernels import dense, readings
 from ..kernels.eager import eager
-from ..propagation import ChunkedPropagator, Inputs
-from ..propagation.inputs import group_of
+from ..tensor import NodeTensor, group_of
+from ..tensor.rules.call import leaves
 from . import fallback
 
 FEW_ROWS = 1 << 14
@@ -73,7 +72,7 @@ class TPLayer(MessagePassing):
             return "its own 'propagate'"
         if self.explain:
             return "an explanation in progress"
-        if is_transforming() or torch.jit.is_tracing() or torch.compiler.is_exporting():
+        if _compat.is_transforming() or torch.jit.is_tracing() or torch.compiler.is_exporting():
             return "a trace, an export or a torch.func transform"
         aggregation = self.aggr_module
         hooked = aggregation is not None and (
@@ -109,7 +108,7 @@ def _reading_once(forward: Callable[..., Any]) -> Callable[..., Any]:
     @wraps(forward)
     def run(self: TPLayer, *args: Any, **kwargs: Any) -> Any:
         x = _first_rows(args[0] if args else kwargs.get("x"))
-        if x is None or x.is_cpu or not torch.is_grad_enabled() or is_transforming():
+        if x is None or x.is_cpu or not torch.is_grad_enabled() or _compat.is_transforming():
             return forward(self, *args, **kwargs)
         return readings.call_layer(self, x, lambda: forward(self, *args, **kwargs), _first_rows)
 

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import warnings
-from typing import Any
 
-import torch
 from torch import Tensor
 
+from .. import _compat
 from ..graph import Edges, Operator
 from ..kernels import readings
 
@@ -27,13 +26,8 @@ class CachedGraph:
                 "A layer with cached=True keeps a graph that only the P ranks hold, so PyG's code "
                 "cannot run on it. Pass cached=False: a graph is prepared only once either way"
             )
-        core: Any = torch._C
-        state = core._get_tracing_state()
-        core._set_tracing_state(None)  # A trace would record the buffers, but not the kernels.
-        try:
+        with _compat.without_tracing():  # A trace would record the buffers, but not the kernels.
             return self.operator.edge_list()[position]
-        finally:
-            core._set_tracing_state(state)
 
     def is_replaced_by(self, edges: Edges) -> bool:
         """Whether `edges` are the ones that this has only on the P ranks."""

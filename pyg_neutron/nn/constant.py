@@ -14,12 +14,11 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ..distributed import NodeTensor
 from ..distributed.agreement import Agreement
 from ..graph import Operator, Topology
 from ..kernels import copy_rows, memory
 from ..kernels.digest import digest
-from ..propagation.inputs import rows_of
+from ..tensor import NodeTensor, rows_of
 
 SMALL = 4 << 20  # Bytes of input below which there is nothing to gain.
 # The other order propagates the output's width twice, forward and backward. So this one loses at

@@ -10,14 +10,13 @@ from torch import Tensor
 from torch_geometric.nn import APPNP, GCN2Conv, LGConv, SGConv
 from torch_geometric.typing import Adj
 
-from ..distributed import NodeTensor
-from ..distributed.rules.local import row_wise
-from ..distributed.rules.random import dropout_from, shared_key
 from ..graph import Operator
 from ..graph.normalization import sum_operator
 from ..kernels import dense
-from ..propagation.inputs import group_of
 from ..storage.linear import linear
+from ..tensor import NodeTensor, group_of
+from ..tensor.rules.local import row_wise
+from ..tensor.rules.random import dropout_from, shared_key
 from .base import TPLayer, can_reorder, transform, with_late_bias
 from .gcn import normalized
 

@@ -10,9 +10,10 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 from torch.nn import Parameter
 
-from ..distributed import Group, Layout, NodeTensor, collectives
+from ..distributed import Group, Layout
 from ..distributed.placement import Placement
-from ..propagation.inputs import rows_of
+from ..tensor import NodeTensor, layout_of
+from ..tensor.access import move_in_place
 
 
 class NodeEmbedding(torch.nn.Module):
@@ -50,7 +51,7 @@ class NodeEmbedding(torch.nn.Module):
         self._divide(Layout.even(Group.join(), self.num_nodes))
 
     def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
-        rows = rows_of(self.weight)[0]
+        rows = layout_of(self.weight)
         super()._load_from_state_dict(*args, **kwargs)
         self._divide(rows)  # With `assign=True`, the whole table has taken its place.
 
@@ -61,13 +62,8 @@ class NodeEmbedding(torch.nn.Module):
 
     def _place(self, placement: Placement | None) -> None:
         """Moves the rows to the ranks that hold the data's. The `Parameter` object stays."""
-        weight: Any = self.weight
-        old, own = rows_of(weight)
-        weight._rows = new = replace(old, placement=placement).rows(self.num_nodes)
-        if new != old:
-            moved = collectives.move_rows(own.detach(), old, new)
-            weight._stored = moved.requires_grad_(own.requires_grad)
-            weight._link()
+        rows = replace(layout_of(self.weight), placement=placement)
+        move_in_place(self.weight, rows.rows(self.num_nodes))
 
     def extra_repr(self) -> str:
         return f"{self.num_nodes}, {self.channels}"

@@ -12,14 +12,15 @@ from torch.nn import Module
 from torch.nn.parameter import is_lazy
 from torch_geometric.nn import MessagePassing
 
-from ..distributed import NodeTensor, collectives
+from .. import _compat
+from ..distributed import collectives
 from ..distributed.agreement import Agreement, close_on_all_ranks
-from ..distributed.equality import equal_on_all_ranks
-from ..distributed.rules.call import leaves, map_tensors
 from ..graph.forms import is_matrix
 from ..kernels.digest import digest
 from ..kernels.eager import eager
-from ..propagation.inputs import group_of, layout_like
+from ..tensor import NodeTensor, group_of, layout_like
+from ..tensor.equality import equal_on_all_ranks
+from ..tensor.rules.call import leaves, map_tensors
 
 
 def whole_parameters(layer: Module) -> list[Tensor]:
@@ -90,7 +91,7 @@ def _divided(layer: Module, arguments: Any, result: Any) -> Any:
 
 def watch(layer: MessagePassing) -> None:
     """For a layer without a `TP*` form."""
-    if _before_propagate not in layer._propagate_forward_pre_hooks.values():
+    if _before_propagate not in _compat.propagate_pre_hooks(layer):
         layer.register_propagate_forward_pre_hook(_before_propagate)
         layer.register_forward_hook(_after_forward, with_kwargs=True)
 

@@ -13,12 +13,12 @@ from torch_geometric.nn import HeteroConv, RGCNConv
 from torch_geometric.typing import Adj, SparseTensor
 
 from ..distributed.agreement import Agreement
-from ..distributed.equality import equal_on_all_ranks
-from ..distributed.rules.gathering import whole_of
-from ..distributed.rules.local import row_wise
+from ..engine.placed import held, true_count
 from ..graph.relations import check_types, relation_operator
-from ..propagation.placed import held, true_count
 from ..storage.linear import linear
+from ..tensor.equality import equal_on_all_ranks
+from ..tensor.rules.gathering import whole_of
+from ..tensor.rules.local import row_wise
 from .base import SWAPS, TPLayer, add_bias, as_pair
 
 # Relations are transformed and propagated together, up to this many elements of messages.

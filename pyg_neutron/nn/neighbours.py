@@ -11,14 +11,13 @@ from torch import Tensor
 from torch_geometric.nn import GINConv, GraphConv, SAGEConv
 from torch_geometric.typing import Adj, Size
 
-from ..distributed import NodeTensor
-from ..distributed.rules.local import row_wise
+from ..engine import Inputs
 from ..graph import Edges
 from ..graph.forms import is_matrix
 from ..graph.normalization import mean_operator, sum_operator
 from ..kernels import dense
-from ..propagation import Inputs
-from ..propagation.inputs import group_of
+from ..tensor import NodeTensor, group_of
+from ..tensor.rules.local import row_wise
 from .base import (
     TPLayer,
     add_bias,

@@ -10,10 +10,11 @@ from torch.distributed import ProcessGroup
 from torch.nn import Module
 from torch.nn.parameter import is_lazy
 
-from ..distributed import Group, NodeTensor
+from ..distributed import Group
 from ..distributed.group import rank_device
-from ..distributed.parameters import Replicas
 from ..distributed.placement import Placement
+from ..tensor import NodeTensor
+from ..tensor.parameters import Replicas
 from .base import swap_layers
 from .embedding import NodeEmbedding
 

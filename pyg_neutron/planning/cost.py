@@ -8,9 +8,9 @@ from itertools import groupby, product
 from typing import NamedTuple
 
 from ..distributed.placement import Placement
+from ..engine.propagator import CHUNKS, SMALL
 from ..nn.constant import COLUMNS
 from ..nn.decoupled.blocks import BLOCK_ROWS
-from ..propagation.propagator import CHUNKS, SMALL
 from .hardware import BACKWARD, Hardware, attention_bytes, sparse_bytes
 from .recorder import Sparse, Stage, Step
 from .workload import Workload

@@ -12,15 +12,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..distributed import Group, Layout, collectives
+from ..distributed import ALONE, Group, Layout, collectives
 from ..distributed.agreement import Agreement
+from ..engine import propagate
+from ..engine.attend import attend
 from ..graph import Graph, read_edges
 from ..graph.attention import attention_graph
 from ..kernels.dense import linear, relu
 from ..kernels.keys import Keys
-from ..propagation import propagate
-from ..propagation.attend import attend
-from ..propagation.inputs import ALONE
 
 # The largest probe: well past the caches, and done in a few seconds.
 NODES, EDGES = {"cpu": 1 << 18, "cuda": 1 << 21}, {"cpu": 1 << 22, "cuda": 1 << 25}

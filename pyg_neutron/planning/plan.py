@@ -19,6 +19,7 @@ from ..distributed.agreement import Agreement
 from ..distributed.placement import Placement
 from ..nn.base import SWAPS
 from ..nn.decoupled import DecoupledSequential
+from ..tensor import NodeTensor, layout_of
 from .cost import Load
 from .hardware import Hardware
 
@@ -148,7 +149,7 @@ def size_text(size: float) -> str:
 def group_for(data: Any, group: ProcessGroup | None) -> Group:
     """Divided data know their group."""
     values = (x for store in getattr(data, "stores", ()) for x in store.values())
-    found = next((x._rows.group for x in values if hasattr(x, "_rows")), None)
+    found = next((layout_of(x).group for x in values if isinstance(x, NodeTensor)), None)
     return found if found and group is None else Group.join(group)
 
 

@@ -16,9 +16,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
 
-from ..distributed.rules.call import leaves
+from .. import _compat
+from ..tensor.rules.call import leaves
 
 aten = torch.ops.aten
 PRODUCTS = (aten.mm, aten.addmm, aten.bmm)
@@ -64,7 +64,7 @@ def tensors_in(*values: Any) -> list[Tensor]:
     return [x for x in leaves(values) if isinstance(x, Tensor)]
 
 
-class Recorder(TorchDispatchMode):
+class Recorder(_compat.TorchDispatchMode):
     """Tensors are divided if they come from divided ones and have a row for each node.
 
     Rows that pass through a stage in chunks count only if backward saves them.

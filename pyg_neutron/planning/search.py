@@ -13,9 +13,9 @@ from torch.nn import Module
 from torch_geometric.data import Data, HeteroData
 
 from ..data.budgeting import budget_of
+from ..distributed import ALONE
 from ..distributed.agreement import Agreement
 from ..distributed.placement import Placement
-from ..propagation.inputs import ALONE
 from ..storage import format_bytes, parse_bytes
 from ..storage.budget import smallest_budget
 from .cost import Epoch, Load

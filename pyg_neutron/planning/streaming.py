@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from ..data.budgeting import COLUMN_BYTES
+from ..engine.streamed_attention import NODE_COPIES
 from ..graph.stored import NODE_BYTES
 from ..nn.decoupled.streaming import RESULT_COPIES
-from ..propagation.streamed_attention import NODE_COPIES
 from .workload import Workload
 
 ATTENTION_COPIES = NODE_COPIES + 2  # With those of the exchanges.

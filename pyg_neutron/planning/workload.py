@@ -22,11 +22,11 @@ from torch_geometric.nn import GCNConv, MessagePassing
 from torch_geometric.typing import SparseTensor
 
 from ..data.attributes import attributes, divided_places
-from ..distributed import NodeTensor
-from ..distributed.parameters import _MEMBER
 from ..graph import Graph
 from ..graph.forms import is_matrix
 from ..nn.decoupled import DecoupledSequential
+from ..tensor import NodeTensor
+from ..tensor.parameters import _MEMBER
 from . import layers
 from .recorder import Recorder, Shortcuts, Step, tensors_in
 

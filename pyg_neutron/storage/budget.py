@@ -13,7 +13,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.multiprocessing.reductions import StorageWeakRef
+
+from .. import _compat
 
 MIB = 1 << 20
 RUNTIME = 64 * MIB  # The code and scratch space of the compiler and of BLAS, once they have run.
@@ -68,7 +69,7 @@ class Budget:
     def __init__(self, total: int) -> None:
         self.total, self.working, self.room = total, total // 5, _room(total)
         self.fixed = 0  # Of the room, what the data takes for as long as it lives.
-        self._held: dict[int, tuple[StorageWeakRef, int]] = {}
+        self._held: dict[int, tuple[_compat.StorageWeakRef, int]] = {}
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Budget:
         return self
@@ -94,7 +95,7 @@ class Budget:
         """Counts `x` for as long as its memory lives. Says whether that is new."""
         if type(x) not in (Tensor, torch.nn.Parameter) or x.layout != torch.strided:
             return False
-        reference = StorageWeakRef(x.untyped_storage())
+        reference = _compat.StorageWeakRef(x.untyped_storage())
         if reference.cdata in self._held:
             return False
         self._held[reference.cdata] = (reference, x.nbytes if nbytes is None else nbytes)

@@ -15,8 +15,8 @@ from typing import Any
 import torch
 import xxhash
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
+from .. import _compat
 from ..kernels import memory
 from ..kernels.digest import digest
 from .arrays import FileArray, Tiled, ranges, raw, scratch, stream
@@ -79,12 +79,12 @@ class Streamed(Tensor):
     source: Source
     flipped: bool
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = _compat.no_torch_function
 
     def __new__(cls, source: Source, flipped: bool = False) -> Streamed:
         like = torch.empty(source.shape, dtype=source.dtype, device="meta")
         like = like.t() if flipped else like
-        self = Tensor._make_wrapper_subclass(
+        self = _compat.make_wrapper(
             cls, like.shape, like.stride(), dtype=source.dtype, device=source.device
         )
         self.source, self.flipped = source, flipped
@@ -141,14 +141,16 @@ class Streamed(Tensor):
         # Under inference mode, operations such as `linear` arrive whole.
         if (result := func.decompose(*args, **kwargs)) is not NotImplemented:
             return result
-        name, formals = func.overloadpacket.__name__, func._schema.arguments
+        name, formals = func.overloadpacket.__name__, _compat.schema_of(func).arguments
         given = dict(zip((formal.name for formal in formals), args, strict=False)) | kwargs
         for formal in formals:  # What is viewed or written to stays in memory.
             if formal.alias_info is not None:
-                tree_map_only(cls, lambda x: x.whole(name, keep=True), given.get(formal.name))
-        plain, options = tree_map_only(cls, lambda x: x.whole(name), (args, kwargs))
+                _compat.tree_map_only(
+                    cls, lambda x: x.whole(name, keep=True), given.get(formal.name)
+                )
+        plain, options = _compat.tree_map_only(cls, lambda x: x.whole(name), (args, kwargs))
         result = func(*plain, **options)
-        return args[0] if func._schema.is_mutable and result is plain[0] else result
+        return args[0] if _compat.schema_of(func).is_mutable and result is plain[0] else result
 
 
 def streams(x: Any) -> bool:

@@ -12,8 +12,8 @@ import torch_geometric.nn as pyg
 from torch import nn
 
 import pyg_neutron as pn
+from pyg_neutron.engine.columns import ByColumns
 from pyg_neutron.graph.stored import StoredTopology
-from pyg_neutron.propagation.columns import ByColumns
 from pyg_neutron.storage import Streamed
 from pyg_neutron.storage.arrays import Tiled
 from pyg_neutron.storage.streamed import Source

@@ -13,6 +13,8 @@ from torch_geometric.utils import coalesce, remove_self_loops, to_undirected
 
 import pyg_neutron as pn
 from pyg_neutron import kernels
+from pyg_neutron.engine import attend
+from pyg_neutron.engine.fused import fused
 from pyg_neutron.graph import read_edges, topology
 from pyg_neutron.graph.attention import attention_graph
 from pyg_neutron.kernels import digest
@@ -20,8 +22,6 @@ from pyg_neutron.kernels.counter import Key, draw_key
 from pyg_neutron.kernels.cuda import compiler, locality, segments
 from pyg_neutron.kernels.keys import EdgeDropout, Keys
 from pyg_neutron.kernels.matrix import Matrix, RowOrder, sum_dtype
-from pyg_neutron.propagation import attend
-from pyg_neutron.propagation.fused import fused
 
 from support import DOUBLE, assert_same, compare_with_pyg, cuda_code, random_data
 

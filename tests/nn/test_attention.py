@@ -11,8 +11,8 @@ from torch_geometric.data import Data
 from torch_geometric.nn import GATConv, GATv2Conv
 
 import pyg_neutron as pn
+from pyg_neutron.engine import attend, attention, fused
 from pyg_neutron.kernels import blockwise
-from pyg_neutron.propagation import attend, attention, fused
 
 from support import (
     DOUBLE,

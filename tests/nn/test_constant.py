@@ -16,8 +16,8 @@ import pyg_neutron as pn
 from pyg_neutron import kernels
 from pyg_neutron.data.placing import place
 from pyg_neutron.distributed.placement import Placement
+from pyg_neutron.engine.pipeline import Pipeline
 from pyg_neutron.nn import base, constant
-from pyg_neutron.propagation.pipeline import Pipeline
 
 from support import (
     DOUBLE,

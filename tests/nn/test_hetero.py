@@ -9,8 +9,8 @@ from torch_geometric import nn as pyg
 from torch_geometric.data import HeteroData
 
 import pyg_neutron as pn
-from pyg_neutron.distributed.rules import gathering
 from pyg_neutron.nn import hetero
+from pyg_neutron.tensor.rules import gathering
 
 from support import (
     DOUBLE,

@@ -13,7 +13,7 @@ from torch_geometric import nn as pyg
 from torch_geometric.data import Data
 
 import pyg_neutron as pn
-from pyg_neutron.distributed.rules import gathering
+from pyg_neutron.tensor.rules import gathering
 
 from support import (
     DOUBLE,

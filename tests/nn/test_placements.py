@@ -20,8 +20,8 @@ from torch_geometric.utils import dropout_edge
 import pyg_neutron as pn
 from pyg_neutron.data.placing import place
 from pyg_neutron.distributed.placement import Placement
+from pyg_neutron.engine.tasks import Schedule, hops
 from pyg_neutron.nn.decoupled import line
-from pyg_neutron.propagation.tasks import Schedule, hops
 
 from support import (
     DOUBLE,

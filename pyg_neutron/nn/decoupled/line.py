@@ -15,13 +15,14 @@ import torch_geometric.nn as pyg
 from torch import Tensor, nn
 from torch.func import functional_call
 
-from ...distributed import NodeTensor
+from ... import _compat
 from ...distributed.agreement import Agreement
+from ...engine.placed import require_edges
+from ...engine.tasks import Attend, Multiply, Schedule, Side, Task, Transforms, run_chain
 from ...graph.forms import is_matrix
 from ...kernels import dense
 from ...kernels.counter import draw_key
-from ...propagation.placed import require_edges
-from ...propagation.tasks import Attend, Multiply, Schedule, Side, Task, Transforms, run_chain
+from ...tensor import NodeTensor
 from ..attention import TPGATConv, TPGATv2Conv
 from ..base import can_reorder, has_hooks, is_simple_linear
 from ..gcn import TPGCNConv, normalized
@@ -35,7 +36,7 @@ def is_placed(x: Any) -> TypeGuard[NodeTensor]:
     if not isinstance(x, NodeTensor) or x._rows.placement is None:
         return False
     # Activation checkpointing would replay forward on the ranks that saved something, not on all.
-    hooked = torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
+    hooked = _compat.intercepts_saved_tensors()
     return x.dim() == 2 and x.is_floating_point() and not hooked and x._rows == x._rows.rows(len(x))
 
 

@@ -17,15 +17,15 @@ import torch_geometric.nn as pyg
 from torch import Tensor, nn
 from torch.func import functional_call
 
-from ...distributed import NodeTensor, collectives
+from ...distributed import collectives
 from ...distributed.agreement import Agreement
-from ...distributed.equality import equal_on_all_ranks
-from ...distributed.parameters import replicate_all
-from ...distributed.rules.random import dropout_from, start_of
-from ...distributed.rules.reductions import warn_if_partial
 from ...kernels.counter import draw_key
 from ...kernels.matrix import sum_dtype
-from ...propagation.inputs import rows_of
+from ...tensor import NodeTensor, rows_of
+from ...tensor.equality import equal_on_all_ranks
+from ...tensor.parameters import replicate_all
+from ...tensor.rules.random import dropout_from, start_of
+from ...tensor.rules.reductions import warn_if_partial
 from ..base import has_hooks, is_simple_linear
 from .blocks import Blocks, Step
 from .chain import Function

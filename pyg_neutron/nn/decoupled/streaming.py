@@ -13,9 +13,9 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, nn
 
-from ...distributed import NodeTensor
 from ...distributed.agreement import Agreement
 from ...storage.streamed import stowed, streams
+from ...tensor import NodeTensor
 from ..base import add_bias, can_reorder, has_hooks
 from ..constant import WIDER
 from ..gcn import TPGCNConv, normalized

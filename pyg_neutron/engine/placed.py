@@ -1,0 +1,190 @@
+"""The graph under a `Placement`: whole on the P ranks, and a stand-in on the T ranks.
+
+A T rank has no columns, so it runs a P task's code on a graph without edges. That keeps the
+exchanges, the random keys and autograd's graph in step on all ranks, with no code of their own.
+"""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import _compat
+from ..distributed import Group
+from ..distributed.agreement import Agreement
+from ..distributed.placement import Placement
+from ..graph import Edges, Graph, Operator, Topology, read_edges
+from ..graph.forms import Size, check_weight, read_index
+from ..graph.graph import RIM
+from ..graph.stamp import stamp
+from ..graph.topology import CSR
+
+
+class Blank(Topology):
+    """No edges, but the size and the fingerprint of a graph that other ranks hold."""
+
+    def __init__(
+        self, size: Size, count: int, fingerprint: str, outside: Any, device: torch.device
+    ) -> None:
+        rowptr = torch.zeros(size[1] + 1, dtype=torch.int64, device=device)
+        super().__init__(size, 1, CSR(rowptr, rowptr.new_empty(0, dtype=torch.int32)), None)
+        self.count, self.fingerprint, self.outside = count, fingerprint, outside
+
+    def _ends(self) -> tuple[Tensor, Tensor]:
+        """Without a kernel, so that a T rank need not load the compiler."""
+        return self._csr.col, self._csr.col
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Blank, (self.size, self.count, self.fingerprint, self.outside, self.device)
+
+    def to(self, device: torch.device) -> Blank:
+        return Blank(self.size, self.count, self.fingerprint, self.outside, device)
+
+
+def true_count(topology: Topology) -> int:
+    """The number of edges, wherever they are."""
+    return topology.count if isinstance(topology, Blank) else topology.num_edges
+
+
+def held(values: Tensor, topology: Topology) -> Tensor:
+    """Of a row for each edge, the rows of the edges that are here."""
+    return values[:0] if isinstance(topology, Blank) else values
+
+
+def require_edges(operator: Operator, x: Tensor, works: bool) -> None:
+    """Checks that an operator fits `x`, and has its edges if this rank `works` on it."""
+    if x.size(0) != operator.shape[1] or x.device != operator.topology.device:
+        raise ValueError(
+            f"The graph has {operator.shape[1]} nodes on {operator.topology.device}, but "
+            f"'x' has {x.size(0)} on {x.device}"
+        )
+    if works and isinstance(operator.topology, Blank):
+        raise ValueError(
+            "A layer with cached=True keeps a graph that was placed on other ranks. Use the placed "
+            "data, or cached=False: a graph is prepared only once either way"
+        )
+
+
+class PlacedGraph(Graph):
+    """Means the `edge_index` on every rank. Reading it sends the edges, so all ranks must do so."""
+
+    _group: Group
+    _holders: range
+    _whole: Topology | None = None
+
+    @classmethod
+    def spread(cls, graph: Tensor, size: Size, group: Group, placement: Placement) -> PlacedGraph:
+        """Of a `graph` that every rank has, keeps only the P ranks' copies."""
+        topology, outside = None, None
+        with Agreement(group, "place"):
+            if group.rank in placement.propagators:
+                topology = read_edges(graph, None, size).topology
+            elif isinstance(graph, Graph):
+                outside = graph.prepared(size).outside
+        fingerprint = group.share_object(topology and topology.fingerprint)[-1]
+        topology = topology or Blank(size, graph.size(1), fingerprint, outside, graph.device)
+        return cls.of(topology, group, placement.propagators)
+
+    @classmethod
+    def of(cls, topology: Topology, group: Group, holders: range) -> PlacedGraph:
+        shape = (2, true_count(topology))
+        graph = _compat.make_wrapper(cls, shape, dtype=torch.int64, device=topology.device)
+        graph._topology, graph._index, graph._group, graph._holders = topology, None, group, holders
+        return graph
+
+    def edges(
+        self, placement: Placement | None, weight: Tensor | None, size: Size, flow: str
+    ) -> Edges | None:
+        """`read_edges` with no exchange, if the ranks that will need the edges have them."""
+        end, topology = int(flow == "source_to_target"), self._topology
+        serves = placement is not None and placement.propagators == self._holders
+        serves = serves and (end == 1 or topology.outside is None)
+        if not serves or self._edited() or (size if end else size[::-1]) != topology.size:
+            return None
+        weight = check_weight(weight, true_count(topology), topology.device)
+        return Edges(topology, end, weight, "edge_index")
+
+    def _edited(self) -> bool:
+        return self._index is not None and stamp(self._index) != self._stamp
+
+    def restored(self) -> Graph:
+        """The graph, whole on every rank. This one stays as it is."""
+        if self._index is not None:
+            return Graph(self.prepared(self._topology.size))
+        return Graph(self._built(self._fetched()))
+
+    def _fetched(self) -> Tensor:
+        with Agreement(self._group, "reading 'edge_index'") as agreement:
+            agreement.require({"the graph": self._topology.fingerprint})
+        with torch.inference_mode(False):
+            if self._group.rank == self._holders[0]:
+                index = torch.stack(self._topology.ends())
+            else:
+                index = torch.empty(self.shape, dtype=torch.int32, device=self.device)
+            return self._group.broadcast(index, self._holders[0])
+
+    def _built(self, index: Tensor) -> Topology:
+        with torch.inference_mode(False):
+            topology = Topology.build(index[0], index[1], self._topology.size)
+        topology.outside = self._topology.outside
+        return topology
+
+    def _materialize(self) -> Tensor:
+        if self._index is None:
+            with torch.inference_mode(False):
+                self._index = self._fetched().long()
+            self._stamp = stamp(self._index)
+            warnings.warn(
+                f"Code reads 'edge_index', so every rank now holds its {self.size(1)} edges. The "
+                "result is right, but the T ranks no longer save that memory"
+                if self._topology.outside is None
+                else RIM,
+                stacklevel=2,
+            )
+        return self._index
+
+    def prepared(self, size: Size) -> Topology:
+        index = self._materialize()
+        if self._edited() or size != self._topology.size:
+            return read_index(index, size)
+        self._whole = self._whole or self._built(index)
+        return self._whole
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Graph:
+        if self._edited():
+            return super().__deepcopy__(memo)
+        return self.of(self._topology, self._group, self._holders)
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
+        sizes = f"num_nodes={self._topology.size}, num_edges={self.size(1)}"
+        return f"Graph({sizes}, on ranks {list(self._holders)})"
+
+    @classmethod
+    def __torch_function__(
+        cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        moves = func in (Tensor.to, Tensor.cpu, Tensor.cuda)
+        if moves and isinstance(graph := args[0], PlacedGraph) and not graph._edited():
+            sample = torch.empty(0, dtype=graph.dtype, device=graph.device)
+            probe = func(sample, *args[1:], **(kwargs or {}))
+            if probe is not sample and probe.dtype == graph.dtype:
+                return cls.of(graph._topology.to(probe.device), graph._group, graph._holders)
+        return super().__torch_function__(func, types, args, kwargs)
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        args, kwargs = _compat.tree_map_only(
+            Graph, lambda x: x._materialize(), (args, kwargs or {})
+        )
+        return func(*args, **kwargs)
+
+
+def unplaced(value: Any) -> Any:
+    """For code in which one rank reads a graph on its own. Every rank must call this."""
+    return value.restored() if isinstance(value, PlacedGraph) else value

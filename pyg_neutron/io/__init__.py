@@ -1,0 +1,1 @@
+"""Files: saved graphs, checkpoints, importers and tables of results."""
