@@ -16,7 +16,7 @@ import pyg_neutron as pn
 
 from support import assert_same, random_data, rank
 
-FIXTURE = Path(__file__).parent / "fixtures" / "checkpoint-v1.pt"
+FIXTURE = Path(__file__).parents[1] / "fixtures" / "checkpoint-v1.pt"
 
 
 class Net(torch.nn.Module):
