@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 OURS, CSR, EDGE_INDEX, FLOOR = "pyg_neutron", "PyG, CSR", "PyG, edge_index", "dense floor"
-METIS = "data parallel"
+METIS = "partitioned"  # The strategy `rows`, on the parts that METIS finds.
 
 
 class Case(NamedTuple):
@@ -24,10 +24,12 @@ class Case(NamedTuple):
     norm: str | None = None  # "batch" or "layer", between the layers.
     residual: bool = False
     backend: str = "auto"
+    strategy: str = "tensor"
 
     @property
     def label(self):
         notes = {
+            self.strategy: self.strategy != "tensor",
             "one chunk": self.chunks == 1,
             f"{self.depth} layers": self.depth != 2,
             "recompute": self.recompute,
@@ -43,14 +45,16 @@ class Case(NamedTuple):
 
 
 def ranks(cores):
-    """More ranks of one thread each, and data parallelism on the same kernels."""
-    for shape in ("reddit-like", "products-like", "communities"):
+    """More ranks of one thread each, by columns and by rows."""
+    for shape in ("reddit-like", "products-like", "communities", "mesh"):
         case = Case("GCN", shape, ranks=2)
-        yield from (case._replace(ranks=1), case, case._replace(system=METIS))
-    for system in (OURS, METIS):  # Dropout makes the wide first layer propagate at every step.
-        yield Case("GCN", "products-like", system, 0.5, ranks=2)
+        yield from (case._replace(ranks=1), case)
+        yield from (case._replace(strategy=name) for name in ("rows", METIS, "auto"))
+    for name in ("tensor", "rows"):
+        # Dropout makes the wide first layer propagate at every step.
+        yield Case("GCN", "products-like", dropout=0.5, ranks=2, strategy=name)
+        yield Case("GCN", "products-like", ranks=4, strategy=name)
     yield Case("GCN", "products-like", ranks=2, chunks=1)
-    yield Case("GCN", "products-like", ranks=4)
 
 
 def gcn(cores):

@@ -1,25 +1,24 @@
-"""Each rank's work and bytes in one P task, counted from the layouts of both strategies."""
+"""Each rank's work and bytes in one P task, counted from the layouts: by columns, and by parts."""
 
 from types import SimpleNamespace
 
 import torch
 
 from pyg_neutron.distributed import Layout
-from pyg_neutron.engine.pipeline import padded
+from pyg_neutron.engine.transport import padded
 
-from partitioned import needs
 from workloads import SHAPES, partition, store
 
-COUNTED, RANKS = ("reddit-like", "products-like", "communities"), (2, 4, 8, 16)
+COUNTED, RANKS = ("reddit-like", "products-like", "communities", "mesh"), (2, 4, 8, 16)
 
 
 def sliced(nodes, edges, width, size):
     """Each rank's multiplications, and the bytes that it sends."""
-    group, like = SimpleNamespace(size=size), torch.empty(0)
+    group = SimpleNamespace(size=size)
     rows, columns = Layout.even(group, nodes).counts, Layout.even(group, width).counts
     sent = [
         sum(
-            rows[rank] * padded(columns[to], like) + rows[to] * columns[rank]
+            rows[rank] * padded(columns[to], 4) + rows[to] * columns[rank]
             for to in range(size)
             if to != rank
         )
@@ -30,7 +29,10 @@ def sliced(nodes, edges, width, size):
 
 def partitioned(edge_index, owner, size):
     """The same for one column."""
-    copies = needs(edge_index, owner, size).sum(0)
+    needs = torch.zeros(size, len(owner), dtype=torch.bool)
+    needs[owner[edge_index[1]], edge_index[0]] = True
+    needs[owner, torch.arange(len(owner))] = False
+    copies = needs.sum(0)
     return {
         "work": torch.bincount(owner[edge_index[1]], minlength=size).tolist(),
         "sent": (4 * copies.new_zeros(size).index_add_(0, owner, copies)).tolist(),

@@ -9,6 +9,8 @@ COLOURS = {
     "DGL": "#e69f00",
     CSR: "#d55e00",
     EDGE_INDEX: "#cc79a7",
+    "tensor": "#0072b2",
+    "rows": "#56b4e9",
     METIS: "#009e73",
     FLOOR: "#999999",
 }
@@ -49,9 +51,10 @@ def ranks(found, results):
     groups = {}
     for case, r in results.items():
         alone = results.get(Case("GCN", case.shape))
-        if alone and case == Case("GCN", case.shape, case.system, ranks=2):
-            groups.setdefault(case.shape, {})[case.system] = alone.epoch / r.epoch
-    figure, axis = plt.subplots(figsize=(7, 2.8), layout="constrained")
+        is_plain = case == Case("GCN", case.shape, ranks=2, strategy=case.strategy)
+        if alone and is_plain and case.strategy in COLOURS:
+            groups.setdefault(case.shape, {})[case.strategy] = alone.epoch / r.epoch
+    figure, axis = plt.subplots(figsize=(7, 4), layout="constrained")
     bars(axis, groups, "Speed of 2 ranks, as a multiple of 1 rank's", "%.2f")
     return figure
 
@@ -64,7 +67,7 @@ def counts(found, results):
     for (work, sent), shape in zip(axes.T, shapes, strict=False):
         own = [c for c in counted if c["shape"] == shape]
         sizes = [str(c["ranks"]) for c in own]
-        for system, key in ((OURS, "hidden"), (METIS, "metis")):
+        for system, key in (("tensor", "hidden"), (METIS, "metis")):
             style = {"marker": "o", "color": COLOURS[system], "label": system}
             work.plot(
                 sizes,

@@ -15,6 +15,7 @@ class Result(NamedTuple):
     added: float
     graph: int | None
     loss: float
+    chosen: str | None  # The strategy, under `auto`.
 
     @property
     def epoch(self):
@@ -33,6 +34,7 @@ def summarised(trials):
             statistics.median(max(rank["added"] for rank in ranks) for ranks in each),
             each[0][0]["graph"],
             each[0][0]["loss"],
+            each[0][0]["chosen"],
         )
     return found
 
@@ -50,6 +52,7 @@ def cases_table(results, cases, machine):
         if isinstance(r := results[case], str):
             rows.append([*row, f"failed: {r}", *[""] * (3 + several)])
             continue
+        row[3] += f" ({r.chosen})" * bool(r.chosen)
         times = [f"{r.epoch:.3g}", f"{min(r.epochs):.3g} to {max(r.epochs):.3g}", f"{r.first:.3g}"]
         times = times if case.ranks <= devices else ["more ranks than cores", "", ""]
         sizes = [f"{size / MIB:,.0f}" if size else "" for size in (r.added, r.graph)[: 1 + several]]
@@ -65,8 +68,8 @@ def targets(results, cores):
         ours = Case(model, shape, threads=cores)
         return ours, [ours._replace(system=system) for system in systems]
 
-    def of_ranks(shape, **other):
-        return Case("GCN", shape, ranks=2), [Case("GCN", shape, ranks=2)._replace(**other)]
+    def of_ranks(shape, strategy):
+        return Case("GCN", shape, ranks=2, strategy=strategy), [Case("GCN", shape)]
 
     pyg, scaled = (CSR, EDGE_INDEX), ("reddit-like", "products-like", "arxiv-like", "communities")
     goals = [
@@ -76,8 +79,9 @@ def targets(results, cores):
         ("GCN against the dense floor", 1 / 1.3, *against("GCN", "reddit-like", FLOOR)),
         ("GATv2 against PyG", 8, *against("GATv2", "arxiv-like", EDGE_INDEX)),
         ("GCN against the faster peer", 3, *against("GCN", "full Reddit", CSR, "DGL")),
-        ("2 ranks against 1", 1.8, *of_ranks("reddit-like", ranks=1)),
-        *(("2 ranks against data parallel", 1, *of_ranks(s, system=METIS)) for s in scaled[:2]),
+        ("2 ranks against 1", 1.8, *of_ranks("reddit-like", "tensor")),
+        ("2 ranks against 1, `auto`", 1.6, *of_ranks("products-like", "auto")),
+        ("2 ranks against 1, partitioned", 1.7, *of_ranks("communities", METIS)),
         *((f"{m} against PyG", 1, *against(m, "Cora-like", *pyg)) for m in ("GCN", "GATv2")),
         ("First epoch against PyG", 1, *against("GCN", "products-like", *pyg)),
     ]
@@ -96,9 +100,7 @@ def exactness(results):
     """The systems that start from PyG's initial values, and draw no dropout masks."""
     losses = {}
     for case, r in results.items():
-        alike = case.system in (OURS, METIS, CSR, EDGE_INDEX) and not (
-            case.dropout or case.autocast
-        )
+        alike = case.system in (OURS, CSR, EDGE_INDEX) and not (case.dropout or case.autocast)
         if alike and isinstance(r, Result):
             losses.setdefault((case.model, case.shape, case.depth), []).append(r.loss)
     worst = max((max(each) / min(each) - 1 for each in losses.values()), default=0)

@@ -71,7 +71,7 @@ def environment(threads, huge_pages=True):
 
 def trial(case, args):
     path = store(case.shape, args.graphs)
-    if case.system == METIS:
+    if case.strategy == METIS:
         partition(path, case.ranks)
     env, start = environment(case.threads, case.huge_pages), time.monotonic()
     ranks = spawn("trial.py", [case, path, args.epochs, args.seconds], env, [()] * case.ranks)
@@ -150,12 +150,11 @@ def chosen(args):
         if suite in SUITES
         for case in SUITES[suite](CORES)
         if re.search(args.only, f"{case.model} {case.shape} {case.label}")
-        and (case.system != METIS or args.device == "cpu")
     ]
-    for system, package in (("DGL", "dgl"), (METIS, "pymetis")):
+    for name, package in (("DGL", "dgl"), (METIS, "pymetis")):
         if util.find_spec(package) is None:
-            print(f"{system} is left out, because {package} is not installed", file=sys.stderr)
-            cases = [case for case in cases if case.system != system]
+            print(f"{name} is left out, because {package} is not installed", file=sys.stderr)
+            cases = [case for case in cases if name not in (case.system, case.strategy)]
     return list(dict.fromkeys(cases))
 
 

@@ -5,7 +5,6 @@ import os
 from types import FunctionType, ModuleType
 
 import torch
-import torch.distributed as dist
 import torch.nn.functional as F
 from torch_geometric.data import Data
 from torch_geometric.nn import GATv2Conv, GCNConv, SAGEConv
@@ -13,7 +12,7 @@ from torch_geometric.nn.conv.gcn_conv import gcn_norm
 from torch_geometric.utils import to_torch_csr_tensor
 
 from cases import CSR, EDGE_INDEX, FLOOR, METIS, OURS
-from workloads import Stack, partition
+from workloads import SHAPES, Stack, partition
 
 HEADS = 4  # They share the hidden width. The last layer has one.
 NORMS = {None: None, "batch": torch.nn.BatchNorm1d, "layer": torch.nn.LayerNorm}
@@ -37,7 +36,7 @@ def pyg_model(case, widths, **options):
 class System:
     def __init__(self, case):
         """Imports go here, so that they count for neither time nor memory."""
-        self.case = case
+        self.case, self.chosen = case, None
 
     def place(self, path):
         return self.take(torch.load(path))
@@ -61,6 +60,21 @@ class Ours(System):
 
         self.pn = pyg_neutron
 
+    def place(self, path):
+        """Edges are divided here, so that counts for neither time nor memory."""
+        case, data = self.case, Data(**torch.load(path))
+        if case.strategy == "auto":
+            features, hidden, classes = SHAPES[case.shape].widths
+            model = pyg_model(case, [features, *[hidden] * (case.depth - 1), classes])
+            plan = self.pn.make_plan(model, data)
+            self.chosen = plan.strategy
+            return plan.place(data).to(case.device)
+        if case.strategy == "tensor":
+            return self.take(data.to_dict())
+        owners = partition(path, case.ranks)[0] if case.strategy == METIS else None
+        options = {"divide_edges": True, "partition": owners, "device": case.device}
+        return self.pn.FeatureSlicedData.from_data(data, **options)
+
     def take(self, inputs):
         return self.pn.FeatureSlicedData.from_data(Data(**inputs), device=self.case.device)
 
@@ -77,9 +91,12 @@ class Ours(System):
 
     def graph_bytes(self, inputs):
         """The size of the arrays that were prepared from the graph."""
+        from pyg_neutron.engine.divided import DividedGraph
         from pyg_neutron.graph import read_edges
 
-        waiting = [read_edges(inputs["edge_index"], None, (len(inputs["x"]),) * 2).topology]
+        graph, size = inputs["edge_index"], (len(inputs["x"]),) * 2
+        is_divided = isinstance(graph, DividedGraph)
+        waiting = [graph.stored if is_divided else read_edges(graph, None, size).topology]
         seen, sizes = set(), {}
         while waiting:
             if torch.is_tensor(x := waiting.pop()):
@@ -88,29 +105,6 @@ class Ours(System):
                 seen.add(id(x))
                 waiting += (x.__closure__ or ()) if type(x) is FunctionType else gc.get_referents(x)
         return sum(sizes.values())
-
-
-class Partitioned(System):
-    """Partitioning is not timed here."""
-
-    def __init__(self, case):
-        super().__init__(case)
-        import partitioned
-
-        self.module = partitioned
-
-    def place(self, path):
-        dist.init_process_group("gloo")
-        inputs, self.owner = torch.load(path), partition(path, self.case.ranks)[0]
-        mine = self.owner == dist.get_rank()
-        return {key: x if key == "edge_index" else x[mine] for key, x in inputs.items()}
-
-    def setup(self, inputs, widths):
-        model = self.module.PartitionedGCN(pyg_model(self.case, widths).layers, self.case.dropout)
-        return model, self.module.Part(inputs["edge_index"], self.owner)
-
-    def step(self, model, graph, inputs):
-        return model.step(inputs["x"], graph, inputs["y"], inputs["mask"])
 
 
 class EdgeIndex(System):
@@ -171,7 +165,6 @@ class Dense(System):
 
 SYSTEMS = {
     OURS: Ours,
-    METIS: Partitioned,
     EDGE_INDEX: EdgeIndex,
     CSR: Normalised,
     "DGL": DGL,

@@ -18,7 +18,8 @@ from torch_geometric.nn.conv.gcn_conv import gcn_norm
 import pyg_neutron as pn
 from pyg_neutron.data.placing import place
 from pyg_neutron.distributed.placement import Placement
-from pyg_neutron.engine.tasks import Schedule
+from pyg_neutron.engine.schedule import Schedule
+from pyg_neutron.tensor import layout_of
 
 import accuracy
 from trial import Meter
@@ -131,9 +132,8 @@ def thinned(data, placement):
     """The weights of a step in which `placement` would drop edges, from the same random draws."""
     if not placement.approximate_subgraphs:
         return data.edge_weight
-    split = Schedule.of(replace(data.x._rows, placement=placement), True).split()
-    subgraph = torch.tensor(split.parts).repeat_interleave(torch.tensor(split.counts))
-    source, target = subgraph[data.edge_index]
+    schedule = Schedule.of(replace(layout_of(data.x), placement=placement), training=True)
+    source, target = schedule.chunk_of_nodes()[data.edge_index]
     return data.edge_weight * (source <= target)
 
 

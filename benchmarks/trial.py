@@ -72,6 +72,7 @@ def measure(case, path, epochs, seconds):
         "epochs": [end - start for start, end in pairwise(marks[1:])],
         "added": meter.peak() - meter.before,
         "graph": system.graph_bytes(inputs) if hasattr(system, "graph_bytes") else None,
+        "chosen": system.chosen,
         "loss": losses[1],  # After one step, so it depends on the gradients too.
     }
 

@@ -17,6 +17,7 @@ class Shape(NamedTuple):
     community: int = 0  # Nodes in each. Without communities, degrees follow a power law.
     inside: float = 0.0  # For `planted`: the share of draws that stay within a community.
     skew: float = 0.0  # For `planted`: node `k` of a random order has the weight `k ** -skew`.
+    is_shuffled: bool = False  # For `grid`: whether the ids are in a random order.
 
 
 SHAPES = {
@@ -27,6 +28,7 @@ SHAPES = {
     "full Reddit": Shape(233_000, 117_600_000, (602, 256, 41)),
     "Cora-like": Shape(2_708, 10_700, (1433, 16, 7)),
     "grid": Shape(10_000, 0, (64, 64, 8)),
+    "mesh": Shape(250_000, 0, (64, 64, 8), is_shuffled=True),
     "tiny": Shape(2_000, 20_000, (16, 8, 4)),
 }
 # The sizes of the real graphs, and about their largest degrees.
@@ -77,10 +79,11 @@ def planted(shape):
 def grid(shape):
     """A square, in which each node has its 8 neighbours."""
     side = math.isqrt(shape.nodes)
-    ids = F.pad(torch.arange(shape.nodes).view(side, side), (1, 1, 1, 1), value=-1)
+    ids = (torch.randperm if shape.is_shuffled else torch.arange)(shape.nodes)
+    ids = F.pad(ids.view(side, side), (1, 1, 1, 1), value=-1)
     around = ids.unfold(0, 3, 1).unfold(1, 3, 1).reshape(-1, 9)
     own = around[:, 4:5]
-    return (own * shape.nodes + around)[(around >= 0) & (around != own)]
+    return (own * shape.nodes + around)[(around >= 0) & (around != own)].sort().values
 
 
 def scattered(shape):
@@ -109,14 +112,12 @@ def partition(path, parts):
     """METIS's part for each node of a stored graph, and the seconds it took. Made once."""
     found = f"{path}.metis{parts}"
     if not os.path.exists(found):
-        import pymetis
+        from torch_geometric.data import Data
 
-        inputs = torch.load(path, mmap=True)
-        (source, target), start = inputs["edge_index"], time.process_time()
-        rowptr = torch.searchsorted(source, torch.arange(len(inputs["x"]) + 1))
-        graph = pymetis.CSRAdjacency(rowptr.numpy(), target.numpy())
-        owner = pymetis.part_graph(parts, graph, recursive=False).vertex_part
-        torch.save((torch.tensor(owner), time.process_time() - start), found)
+        from pyg_neutron.data.partitions import by_metis
+
+        data, start = Data(**torch.load(path, mmap=True)), time.process_time()
+        torch.save((by_metis(data, parts)[None], time.process_time() - start), found)
     return torch.load(found)
 
 

@@ -23,9 +23,6 @@ _WHOLE = PREFIX + "timeline"
 _NAMES = {
     **{PREFIX + kind: kind for kind in COLOURS},
     **dict.fromkeys(("aten::linear", "aten::mm", "aten::addmm"), "T"),
-    **dict.fromkeys(
-        ("_Sampled", "_FusedBackward", "_OnePassBackward", "Maximum", "MaximumBackward"), "P"
-    ),
 }
 
 

@@ -75,6 +75,14 @@ def divide(x):
     return data.x.detach().requires_grad_(x.requires_grad)
 
 
+def partitioned(x):
+    """As `divide`, with the rows dealt out at random."""
+    owners = torch.randint(size(), (len(x),), generator=torch.Generator().manual_seed(len(x)))
+    data = Data(x=x.detach().clone(), num_nodes=len(x))
+    data = pn.FeatureSlicedData.from_data(data, divide_edges=True, partition=owners)
+    return data.x.detach().requires_grad_(x.requires_grad)
+
+
 def whole(x):
     return x.full() if isinstance(x, pn.NodeTensor) else x
 
@@ -92,9 +100,16 @@ def assert_same(actual, expected, tol=1e-10, what=""):
     )
 
 
+def on_all_ranks(value):
+    """Each rank's `value`."""
+    found = [value] * size()
+    if size() > 1:
+        dist.all_gather_object(found, value)
+    return found
+
+
 def assert_equal_on_all_ranks(tensors):
-    found = [None] * size()
-    dist.all_gather_object(found, [x.detach() for x in tensors])
+    found = on_all_ranks([x.detach() for x in tensors])
     for other in found:
         assert_same(other, found[0], tol=0)
 
@@ -215,6 +230,23 @@ def bytes_to_others():
 
     with mock.patch.multiple(dist, all_to_all_single=all_to_all, broadcast=to_all):
         yield sent
+
+
+@contextmanager
+def counting_products():
+    """Lists the width of each sum or maximum over neighbours that this rank's CPU computes."""
+    widths, product, maximum = [], kernels.cpu.product, kernels.cpu.maximum
+
+    def counted(matrix):
+        run = product(matrix)
+        return lambda x, *args, **kwargs: (widths.append(x.size(1)), run(x, *args, **kwargs))[1]
+
+    def largest(matrix, x, out):
+        widths.append(x.size(1))
+        maximum(matrix, x, out)
+
+    with mock.patch.multiple(kernels.cpu, product=counted, maximum=largest):
+        yield widths
 
 
 @contextmanager

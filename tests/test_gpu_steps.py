@@ -10,9 +10,9 @@ from torch_geometric.data import Data
 from torch_geometric.nn import GAT, GCN, GraphSAGE
 
 import pyg_neutron as pn
+from pyg_neutron.engine import reuse
 from pyg_neutron.kernels import digest
 from pyg_neutron.kernels.cuda import segments
-from pyg_neutron.nn import constant
 
 from support import assert_same, needs_stand_in
 
@@ -41,7 +41,7 @@ def counts_and_edits():
     import device
 
     place, found = device.install(), {}
-    digest.COPIED, constant.SMALL, segments.segment_limit = 64, 1, lambda entries: 16
+    digest.COPIED, reuse.SMALL, segments.segment_limit = 64, 1, lambda entries: 16
 
     def counted(model, data):
         for _ in range(3):

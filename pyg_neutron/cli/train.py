@@ -36,7 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
     add = parser.add_argument_group("ranks").add_argument
     add("--ranks", type=number(int, 1, 256), help="processes to start (default: 1, or torchrun's)")
-    strategies = ["tensor", "task", "hybrid", "auto"]
+    strategies = ["tensor", "rows", "grid", "task", "hybrid", "auto"]
     add("--strategy", choices=strategies, default="tensor", help="default: tensor")
     add("--memory-budget", metavar="SIZE", help="for one rank, such as 2GiB")
     add("--device", choices=["cpu", "cuda"], help="default: cuda if there is a GPU")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ from torch_geometric.typing import SparseTensor
 from .. import _compat
 from ..distributed import Group
 from ..distributed.agreement import hash_of
+from ..engine.placed import PlacedGraph
 from ..graph import Graph
 from ..graph.forms import check_ids, check_index, check_weight, is_matrix
 from ..kernels.digest import digest
@@ -89,10 +90,30 @@ def sizes_of(data: Data | HeteroData, store: Any) -> Any:
     return (data.num_nodes if type(data).__inc__ is Data.__inc__ else None,) * 2
 
 
+def usable_graphs(data: Data | HeteroData) -> Iterator[tuple[Any, tuple[Any, Any]]]:
+    """The stores with an `edge_index` between known nodes, and the types of those nodes.
+
+    A subclass of `Data` may number two sets of nodes, and `from_data` forgets the class.
+    """
+    for store in data.edge_stores:
+        graph, size = store.get("edge_index"), sizes_of(data, store)
+        if not isinstance(graph, Tensor) or is_matrix(graph) or None in size:
+            continue
+        is_checked = isinstance(graph, Graph) or graph.numel() == 0
+        if is_checked or all(int(ids.max()) < n for ids, n in zip(graph, size, strict=True)):
+            yield store, (_compat.type_of(store) or (None,) * 3)[::2]
+
+
+def is_on_edges(name: str, shape: Sequence[int], edges: int | None) -> bool:
+    return "edge" in name and "index" not in name and tuple(shape[:1]) == (edges,)
+
+
 def describe(value: Any) -> str:
     """Equal for equal values. Objects of other kinds are told apart by their type alone."""
     if isinstance(value, NodeTensor):
         return f"a NodeTensor of shape {list(value.shape)}"
+    if isinstance(value, PlacedGraph) and not value._edited():
+        return value._topology.fingerprint
     if isinstance(value, Graph):
         return value.prepared(value._topology.size).fingerprint
     if isinstance(value, Tensor):

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from .. import _compat
 from ..distributed.agreement import Agreement
+from ..engine.divided import DividedGraph
 from ..engine.placed import PlacedGraph
 from ..graph import Graph
 from ..graph.files import sort_graph
@@ -27,6 +28,10 @@ from .attributes import Place, attributes, name_of, sizes_of
 # A tensor's shape and type, whether its rows are divided, and whether it is streamed.
 Outline = tuple[Sequence[int], torch.dtype, bool, bool]
 COLUMN_BYTES = 24  # For each node, what propagating a single column takes.
+CANNOT_STREAM = (
+    "Divided edges cannot stream under a memory_budget. Leave out one of the two: a budget alone "
+    "streams the whole graph through each rank"
+)
 
 
 def is_streamed(
@@ -67,6 +72,8 @@ def with_budget(data: Any, memory_budget: Any) -> Any:
                 "Data that is placed for strategy='task' or 'hybrid' cannot stream under a "
                 "memory_budget. Give the budget to make_plan, and place the data with that plan"
             )
+        if budget is not None and any(isinstance(x, DividedGraph) for x in values.values()):
+            raise ValueError(CANNOT_STREAM)
         graphs = _graphs(data, budget is not None)
         tensors = {
             at: _outline(at, x, values.get((at[0], "edge_index")))

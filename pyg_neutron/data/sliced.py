@@ -17,11 +17,17 @@ from .. import _compat
 from ..distributed import Group, Layout, collectives
 from ..distributed.agreement import Agreement, hash_of
 from ..distributed.group import rank_device
+from ..distributed.routes import by_columns
+from ..engine.divided import DividedGraph
+from ..engine.transport import spread
 from ..kernels.memory import naming_the_budget
 from ..storage import Budget, parse_bytes
 from ..tensor import NodeTensor, facts_of, layout_of, local_of
+from ..tensor.access import in_ranges
 from .attributes import Place, attributes, check_graphs, describe, divided_places, name_of, ranks_of
-from .budgeting import budget_of, with_budget
+from .budgeting import CANNOT_STREAM, budget_of, with_budget
+from .dividing import divide
+from .partitions import Partition, owners_of
 from .receptive import receptive_field
 from .transfer import receive_from
 
@@ -53,7 +59,8 @@ class _Stored:
 class FeatureSlicedData(_Stored, Data):
     """A `Data` whose per-node features and labels are `NodeTensor`s.
 
-    Masks, index tensors, edge attributes and the graph are whole on every rank.
+    Masks and index tensors are whole on every rank. So are the graph and its attributes, unless the
+    edges are divided.
     """
 
     @classmethod
@@ -65,6 +72,8 @@ class FeatureSlicedData(_Stored, Data):
         src: int | None = None,
         device: torch.device | str | int | None = None,
         memory_budget: int | str | None = None,
+        divide_edges: bool = False,
+        partition: Partition | None = None,
     ) -> FeatureSlicedData:
         """Keeps this rank's rows of `data`, which is left as it is.
 
@@ -78,17 +87,23 @@ class FeatureSlicedData(_Stored, Data):
             device: Where to put the result. By default, tensors stay on the CPU or the GPU.
             memory_budget: See `load`. The graph and the features are copied to scratch files, so
                 `data` can be dropped.
+            divide_edges: Whether each rank keeps only the edges into its own nodes, and their
+                attributes. Layers then run by the `rows` strategy.
+            partition: With `divide_edges`, which nodes a rank gets: `"metis"`, a tensor of each
+                node's rank, or a dict of those by node type. By default, it gets a range of nodes.
         """
         ranks = Group.join(group)
         with Agreement(ranks, "from_data") as agreement:
             budget = None if memory_budget is None else parse_bytes(memory_budget)
             agreement.require({"'src'": src, "'memory_budget'": budget})
+            _check_division(agreement, divide_edges, partition, budget)
             if src is not None and src not in range(ranks.size):
                 raise ValueError(f"'src' must be a rank from 0 to {ranks.size - 1} (got {src})")
             values, divided = _read(data, ranks) if src in (None, ranks.rank) else ({}, set())
             if src is None and ranks.size > 1:
                 places = sorted(values, key=name_of)
                 agreement.require({name_of(place): describe(values[place]) for place in places})
+        originals = values if src is None else None
         if src is not None and ranks.size > 1:
             values = receive_from(src, values, divided, ranks)
         else:
@@ -103,7 +118,10 @@ class FeatureSlicedData(_Stored, Data):
                     "whole and every rank does all the work",
                     stacklevel=2,
                 )
-        if budget is not None:  # Before anything moves to a device that is too small for it.
+        # Both come before anything moves to a device that is too small for it.
+        if divide_edges:
+            values = attributes(_divided(cls._of(values), ranks, partition, originals))
+        if budget is not None:
             values = attributes(with_budget(cls._of(values), budget))
         return cls._of(_all_moved(values, device, ranks))
 
@@ -115,6 +133,8 @@ class FeatureSlicedData(_Stored, Data):
         memory_budget: int | str | None = None,
         group: ProcessGroup | None = None,
         device: torch.device | str | int | None = None,
+        divide_edges: bool = False,
+        partition: Partition | None = None,
     ) -> FeatureSlicedData:
         """Opens what `save` or `convert` wrote. Each rank checks and maps only its own rows.
 
@@ -126,19 +146,24 @@ class FeatureSlicedData(_Stored, Data):
                 like `"2GiB"`. The graph and the features then stream from their files.
             group: The process group, if not the default one.
             device: Where to compute. By default, on the CPU.
+            divide_edges: As in `from_data`. A rank then reads only its own edges.
+            partition: As in `from_data`. All edges then pass through each rank, block by block.
         """
         from ..io.store.loading import load_values
 
         ranks = Group.join(group)
-        with Agreement(ranks, "load"):
+        with Agreement(ranks, "load") as agreement:
             budget = None if memory_budget is None else Budget(parse_bytes(memory_budget))
-        values, counts = load_values(path, ranks, budget)
-        out = cls._of(_all_moved(values, device, ranks), counts)
+            _check_division(agreement, divide_edges, partition, budget)
+        by_ranges = divide_edges and partition is None and ranks.size > 1
+        values, counts = load_values(path, ranks, budget, by_ranges)
+        out = cls._of(values, counts)
         for kind, count in counts.items():
             store = _compat.store_of(out) if kind is None else out[kind]
             if "x" not in store or len(store.x) != count:
                 store.num_nodes = count
-        return out
+        out = _divided(out, ranks, partition, None) if divide_edges else out
+        return cls._of(_all_moved(attributes(out), device, ranks), counts)
 
     @classmethod
     def _of(cls, values: dict[Place, Any], kinds: Iterable[Any] = ()) -> FeatureSlicedData:
@@ -161,19 +186,24 @@ class FeatureSlicedData(_Stored, Data):
             index: Node ids, or a mask.
             num_hops: The number of propagations of the model.
         """
-        values, positions = receptive_field(self, index, num_hops)
+        from .placing import place
+
+        is_divided = isinstance(self.get("edge_index"), DividedGraph)
+        values, positions = receptive_field(
+            place(self, None) if is_divided else self, index, num_hops
+        )
         return self._of({(None, name): x for name, x in values.items()}), positions
 
     def feature_slice(self) -> Tensor:
         """This rank's columns of `x`, for all nodes. Every rank must call it."""
-        x = self.x
+        x = in_ranges(self.x)
         if not isinstance(x, NodeTensor):
             raise ValueError(f"data.x must be a NodeTensor (got {type(x).__name__})")
         group, width = layout_of(x).group, math.prod(x.shape[1:])
         with Agreement(group, "feature_slice") as agreement:
             agreement.require(facts_of(x, "data.x"))
-        local = local_of(x).reshape(layout_of(x).count, width)
-        columns = collectives.to_columns(local, layout_of(x), Layout.even(group, width))
+        rows, local = layout_of(x), local_of(x).reshape(layout_of(x).count, width)
+        columns = spread(local, by_columns(group.rank, rows.counts, range(group.size), 1), group)
         return collectives.release(columns, group)
 
 
@@ -187,6 +217,24 @@ class FeatureSlicedHeteroData(_Stored, HeteroData):
         from ..io.export import write_table
 
         write_table(self, path, node_type, **columns)
+
+
+def _check_division(
+    agreement: Agreement, divide_edges: bool, partition: Partition | None, budget: object
+) -> None:
+    agreement.require({"'divide_edges'": divide_edges, "'partition'": type(partition).__name__})
+    if partition is not None and not divide_edges:
+        raise ValueError("'partition' needs divide_edges=True")
+    if divide_edges and budget is not None:
+        raise ValueError(CANNOT_STREAM)
+
+
+def _divided(data: Any, group: Group, partition: Partition | None, originals: Any) -> Any:
+    if group.size > 1:
+        return divide(data, group, group.size, partition, originals, divides_attributes=True)
+    if partition is not None:  # One rank keeps everything, but bad input is still an error.
+        owners_of(data, partition, group)
+    return data
 
 
 def _read(data: Any, group: Group) -> tuple[dict[Place, Any], set[Place]]:

@@ -1,4 +1,4 @@
-"""Hands one rank's data to the others, each of which receives only its own rows."""
+"""Brings rows to the ranks that are to hold them: from one rank's data, or from another layout."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from torch import Tensor
 from ..distributed import Group, Layout, collectives
 from ..distributed.agreement import hash_of
 from ..distributed.group import current_gpu
-from ..tensor import NodeTensor
+from ..tensor import NodeTensor, history_of, rows_of
 from .attributes import Place
 
 
@@ -49,3 +49,23 @@ def _announce(value: Any, divided: bool) -> Any:
     if divided or (type(value) is Tensor and value.layout == torch.strided):
         return _Announced(value.shape, value.dtype, value.is_cuda, divided)
     return value
+
+
+def laid_out(x: Tensor, original: Tensor, rows: Layout, name: str) -> NodeTensor:
+    """`x` in another layout. No rows travel if `original` is the same values, whole."""
+    (old, own), history = rows_of(x), history_of(x)
+    if rows == old:
+        return NodeTensor(own, rows, history)
+    if isinstance(original, NodeTensor) and x.requires_grad:
+        raise ValueError(
+            f"{name} needs a gradient, and its rows cannot move once they are divided. Place the "
+            "PyG Data itself, or use a NodeEmbedding"
+        )
+    if isinstance(original, NodeTensor):
+        own = collectives.move_rows(own, old, rows)
+    elif original.requires_grad:  # Its rows must follow its updates.
+        own = collectives.shard(original, rows)
+    else:  # A copy lets the whole tensor be freed.
+        own = original[rows.index(original.device)]
+        own = own.to(x.device, copy=rows.positions is None and rows.count < rows.total).contiguous()
+    return NodeTensor(own, rows, history)

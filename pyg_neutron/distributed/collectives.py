@@ -5,20 +5,21 @@ partial sums) holds its part of that gradient. A *whole* tensor, of which each r
 holds a gradient whose mean over the ranks is the true one. So backward averages where forward
 went from divided to whole, and sums where it went from whole to divided.
 
-Below, `n` is this rank's number of rows, `N` all rows, `f` this rank's columns and `F` all.
+Below, `n` is this rank's number of rows, and `N` that of all.
 """
 
 from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
+from dataclasses import replace
 from itertools import pairwise
 
 import torch
 from torch import Tensor
 
-from ..kernels import copy_rows, memory
+from ..kernels import memory
 from ..kernels.dense import Map, linear_map
 from ..kernels.matrix import sum_dtype
 from ..kernels.spans import span
@@ -27,7 +28,7 @@ from .group import Group
 from .layout import Layout
 
 
-def _exchange(x: Tensor, group: Group, run: Map, adjoint: Map, sums: bool = False) -> Tensor:
+def exchange(x: Tensor, group: Group, run: Map, adjoint: Map, sums: bool = False) -> Tensor:
     """`linear_map`, for an `adjoint` that communicates, perhaps as it `sums` over the ranks."""
     if not (x.requires_grad and torch.is_grad_enabled()):
         with span("exchange"):
@@ -55,21 +56,21 @@ def sum_ranks(x: Tensor, group: Group) -> Tensor:
     def run(x: Tensor) -> Tensor:
         return _summed(x, group).to(x.dtype)
 
-    return _exchange(x, group, run, lambda grad: _mean_ranks(grad, group), sums=True)
+    return exchange(x, group, run, lambda grad: _mean_ranks(grad, group), sums=True)
 
 
 def _mean_ranks(x: Tensor, group: Group) -> Tensor:
     def run(x: Tensor) -> Tensor:
         return _summed(x, group).div_(group.size).to(x.dtype)
 
-    return _exchange(x, group, run, lambda grad: sum_ranks(grad, group), sums=True)
+    return exchange(x, group, run, lambda grad: sum_ranks(grad, group), sums=True)
 
 
 def replicate(x: Tensor, group: Group) -> Tensor:
     """Lets a whole tensor enter work on divided ones. Only its backward communicates."""
     if group.size == 1 or not (x.requires_grad and torch.is_grad_enabled()):
         return x
-    return _exchange(x, group, Tensor.detach, lambda grad: sum_ranks(grad, group), sums=True)
+    return exchange(x, group, Tensor.detach, lambda grad: sum_ranks(grad, group), sums=True)
 
 
 def together(run: Map, tensors: Sequence[Tensor]) -> list[Tensor]:
@@ -101,12 +102,14 @@ def _gathered(x: Tensor, rows: Layout) -> Tensor:
     with rows.group.ledger.exchange("a gather", rows.counts, *_kind_of_rows(x)):
         for rank in range(rows.group.size):
             rows.group.broadcast(out[rows.of(rank)], rank)
-    return out
+    slots = slots_of_ids(rows, x.device)
+    return out if slots is None else out.index_select(0, slots)
 
 
 def _copies(x: Tensor, rows: Layout) -> Tensor:
     """Every rank's version of this rank's rows."""
     size = rows.group.size
+    x = x if rows.positions is None else x.index_select(0, ids_of_slots(rows, x.device))
     copies = _send_rows(x, rows.group, [rows.count] * size, rows.counts, ("copies", rows.counts))
     return copies.view(size, rows.count, *x.shape[1:])
 
@@ -115,7 +118,7 @@ def gather(x: Tensor, rows: Layout) -> Tensor:
     """`[n, ...]` to the whole `[N, ...]`."""
     if rows.group.size == 1:
         return x
-    return _exchange(
+    return exchange(
         x, rows.group, lambda x: _gathered(x, rows), lambda grad: scatter_mean(grad, rows)
     )
 
@@ -124,7 +127,7 @@ def scatter_mean(x: Tensor, rows: Layout) -> Tensor:
     """The whole `[N, ...]` to this rank's rows of its mean over the ranks."""
     if rows.group.size == 1:
         return x
-    return _exchange(
+    return exchange(
         x, rows.group, lambda x: _copies(x, rows).mean(0), lambda grad: gather(grad, rows)
     )
 
@@ -144,7 +147,7 @@ def share(x: Tensor, rows: Layout, ranks: range | None = None) -> Tensor:
         leaving, arriving = _among(rows, ranks)
         sizes = ("to some", rows.counts, ranks)
         return send_rows(torch.cat([x] * len(ranks)), rows.group, arriving, leaving, sizes)
-    return _exchange(
+    return exchange(
         x, rows.group, lambda x: _gathered(x, rows), lambda grad: scatter_sum(grad, rows)
     )
 
@@ -154,7 +157,7 @@ def scatter_sum(x: Tensor, rows: Layout, ranks: range | None = None) -> Tensor:
     if ranks is not None and len(ranks) < rows.group.size:
         copies = send_rows(x, rows.group, *_among(rows, ranks), ("from some", rows.counts, ranks))
         return copies.view(len(ranks), rows.count, *x.shape[1:]).sum(0)
-    return _exchange(
+    return exchange(
         x, rows.group, lambda x: _copies(x, rows).sum(0), lambda grad: share(grad, rows)
     )
 
@@ -163,7 +166,8 @@ def shard(x: Tensor, rows: Layout) -> Tensor:
     """A whole `[N, ...]` that is equal on all ranks to `[n, ...]`. Only backward communicates."""
     if rows.group.size == 1:
         return x
-    return _exchange(x, rows.group, lambda x: x[rows.own].detach(), lambda grad: gather(grad, rows))
+    own = rows.index(x.device)
+    return exchange(x, rows.group, lambda x: x[own].detach(), lambda grad: gather(grad, rows))
 
 
 def _send_rows(
@@ -183,7 +187,7 @@ def send_rows(
 
     If every rank's numbers follow from something that all ranks share, `sizes` is that.
     """
-    return _exchange(
+    return exchange(
         x,
         group,
         lambda x: _send_rows(x, group, receive, send, sizes),
@@ -193,6 +197,13 @@ def send_rows(
 
 def move_rows(x: Tensor, old: Layout, new: Layout) -> Tensor:
     """From one division of the rows to another."""
+    if old.positions is not None or new.positions is not None:
+        own = (
+            torch.arange(new.own.start, new.own.stop)
+            if new.positions is None
+            else new.positions.own
+        )
+        return fetch_rows(x, old, own.to(x.device))
 
     def overlaps(own: slice, layout: Layout) -> list[int]:
         ranges = pairwise(layout.bounds)
@@ -202,54 +213,31 @@ def move_rows(x: Tensor, old: Layout, new: Layout) -> Tensor:
     return send_rows(x, old.group, overlaps(new.own, old), overlaps(old.own, new), sizes)
 
 
-def _transposing(
-    name: str, x: Tensor, rows: Layout, columns: Layout
-) -> AbstractContextManager[None]:
-    kind = (tuple(x.shape[1:-1]), x.dtype, x.device.type)
-    return rows.group.ledger.exchange(name, rows.counts, columns.counts, *kind)
+def ids_of_slots(rows: Layout, device: torch.device) -> Tensor:
+    """The position of each slot. With `positions`, all ranks must call this together."""
+    if rows.positions is None:
+        return torch.arange(rows.total, device=device)
+    return _gathered(rows.index(device), replace(rows, positions=None))  # type: ignore[arg-type]
 
 
-def to_columns(x: Tensor, rows: Layout, columns: Layout) -> Tensor:
-    """`[n, ..., F]` to `[N, ..., f]`."""
-    if rows.group.size == 1:
-        return x
-
-    def run(x: Tensor) -> Tensor:
-        middle = x.shape[1:-1]
-        packed = memory.empty((x.numel(),), x)
-        send = [count * rows.count * middle.numel() for count in columns.counts]
-        for piece, part in zip(packed.split(send), x.split(columns.counts, -1), strict=True):
-            copy_rows(part, piece.view(part.shape))
-        out = memory.empty((rows.total, *middle, columns.count), x)
-        receive = [count * out.shape[1:].numel() for count in rows.counts]
-        with _transposing("rows to columns", x, rows, columns):
-            rows.group.trade(out, packed, receive, send).wait()
-        return out
-
-    return _exchange(x, rows.group, run, lambda grad: to_rows(grad, rows, columns))
+def slots_of_ids(rows: Layout, device: torch.device) -> Tensor | None:
+    """The inverse of `ids_of_slots`, or `None` if slots are positions."""
+    if rows.positions is None:
+        return None
+    slots = torch.arange(rows.total, device=device)
+    return torch.empty_like(slots).index_copy_(0, ids_of_slots(rows, device), slots)
 
 
-def to_rows(x: Tensor, rows: Layout, columns: Layout) -> Tensor:
-    """`[N, ..., f]` to `[n, ..., F]`."""
-    if rows.group.size == 1:
-        return x
-
-    def run(x: Tensor) -> Tensor:
-        middle = x.shape[1:-1]
-        receive = [count * rows.count * middle.numel() for count in columns.counts]
-        send = [count * x.shape[1:].numel() for count in rows.counts]
-        packed = memory.empty((sum(receive),), x)
-        with _transposing("columns to rows", x, rows, columns):
-            rows.group.trade(packed, x.contiguous(), receive, send).wait()
-        pieces = zip(packed.split(receive), columns.counts, strict=True)
-        return join_columns([piece.view(rows.count, *middle, width) for piece, width in pieces])
-
-    return _exchange(x, rows.group, run, lambda grad: to_columns(grad, rows, columns))
+def fetch_slots(x: Tensor, rows: Layout, wanted: Tensor) -> Tensor:
+    """The rows in these ascending slots, from whichever ranks hold them."""
+    receive = torch.searchsorted(wanted, wanted.new_tensor(rows.bounds)).diff().tolist()
+    send = [count for (count,) in rows.group.transpose([[count] for count in receive])]
+    asked = send_rows(wanted, rows.group, send, receive) - rows.own.start
+    return send_rows(x.index_select(0, asked), rows.group, receive, send)
 
 
-def join_columns(pieces: list[Tensor]) -> Tensor:
-    widths = [x.size(-1) for x in pieces]
-    out = memory.empty((*pieces[0].shape[:-1], sum(widths)), pieces[0])
-    for piece, place in zip(pieces, out.split(widths, -1), strict=True):
-        copy_rows(piece, place)
-    return out
+def fetch_rows(x: Tensor, rows: Layout, positions: Tensor) -> Tensor:
+    """The rows at any positions."""
+    slots = slots_of_ids(rows, x.device)
+    wanted, order = (positions.long() if slots is None else slots[positions]).sort()
+    return fetch_slots(x, rows, wanted).index_select(0, order.argsort())

@@ -41,7 +41,8 @@ _ADVICE = (
 )
 _LOST = re.compile(r"gloo.*(Connection (closed|reset) by peer|Broken pipe)", re.DOTALL)
 _BLOCKING = re.compile(r"barrier|broadcast|(all_)?(reduce|gather)|scatter|recv|send")
-_LIBRARIES = re.compile(r"[/\\](torch|torch_geometric|pyg_neutron[/\\](distributed|nn|prop\w+))\b")
+_OURS = "data|distributed|engine|io|nn|planning|tensor"
+_LIBRARIES = re.compile(rf"[/\\](torch|torch_geometric|pyg_neutron[/\\]({_OURS}))\b")
 
 
 class Note(NamedTuple):

@@ -61,13 +61,6 @@ class Group:
         """Where small messages travel. On the CPU, reading one never waits for a GPU."""
         return torch.device("cpu") if self._takes_cpu else current_gpu()
 
-    def all_to_all(
-        self, out: Tensor, x: Tensor, receive: Sequence[int], send: Sequence[int]
-    ) -> dist.Work:
-        """Starts an exchange of contiguous tensors. `send` and `receive` count elements."""
-        self.ledger.before_collective()
-        return self._all_to_all(out, x, receive, send)
-
     def _all_to_all(
         self, out: Tensor, x: Tensor, receive: Sequence[int], send: Sequence[int]
     ) -> dist.Work:
@@ -77,7 +70,7 @@ class Group:
         )
 
     def trade(self, out: Tensor, x: Tensor, receive: Sequence[int], send: Sequence[int]) -> Trade:
-        """`all_to_all`, for much data in both directions. The result can only be waited for."""
+        """Starts an all-to-all of contiguous tensors. `send` and `receive` count elements."""
         blank = partial(Group._blank_trade, weakref.proxy(self), x.dtype, x.device, receive, send)
         self.ledger.before_collective(blank)
         return Trade(self._trade(out, x, receive, send), self.ledger, out, receive)
@@ -179,6 +172,10 @@ class Trade:
         self, work: _Watched | _Transfers, ledger: Ledger, out: Tensor, receive: Sequence[int]
     ) -> None:
         self.work, self.ledger, self.out, self.receive = work, ledger, out, receive
+
+    def is_completed(self) -> bool:
+        """gloo does not tell that of single messages."""
+        return isinstance(self.work, _Watched) and self.work.work.is_completed()
 
     def wait(self) -> None:
         self.work.wait()

@@ -5,20 +5,35 @@ from __future__ import annotations
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import accumulate
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..storage import Budget
+from .forecast import hash_of
 from .group import Group
 from .placement import Placement
 
 
 @dataclass(frozen=True)
-class Layout:
-    """Rank `r` holds the next `counts[r]` positions. Any count may be zero.
+class Positions:
+    """The positions that this rank holds, if they are no range."""
 
-    A layout of rows carries the `placement`, if there is one, to the P tasks that they reach.
+    fingerprint: int  # It is equal on all ranks, and stands for all their positions.
+    own: Tensor = field(compare=False, repr=False)  # Ascending, and on the CPU.
+    derived: dict[object, Any] = field(default_factory=dict, compare=False, repr=False)
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Rank `r` holds `counts[r]` positions: the next ones, or else its `positions`.
+
+    A row's *slot* is its place when all ranks' rows stand one after another. Without `positions`,
+    that is its position. Any count may be zero.
+
+    Distribution travels with the data, so a layout of rows also carries the strategy and the
+    budget to the P tasks that they reach.
     """
 
     group: Group
@@ -27,6 +42,8 @@ class Layout:
     budget: Budget | None = field(default=None, compare=False, repr=False)
     # In a receptive field, the ids that the rows of all ranks have in the whole graph.
     ids: Tensor | None = field(default=None, compare=False, repr=False)
+    row_groups: int = field(default=1, compare=False)  # Into how many shards graphs are cut.
+    positions: Positions | None = None
 
     def __post_init__(self) -> None:
         if self.ids is not None and len(self.ids) != self.total:  # These are other rows.
@@ -44,13 +61,21 @@ class Layout:
     def rows(self, total: int) -> Layout:
         """Another number of rows, over the ranks that hold rows."""
         among = self.placement.holders if self.placement else None
-        return replace(self, counts=Layout.even(self.group, total, among).counts)
+        return replace(self, counts=Layout.even(self.group, total, among).counts, positions=None)
 
-    def columns(self, total: int) -> Layout:
-        """The columns of a P task on these rows."""
-        return Layout.even(
-            self.group, total, self.placement.propagators if self.placement else None
-        )
+    @property
+    def signature(self) -> tuple[object, ...]:
+        """It is equal on ranks that have the same layout."""
+        return self.counts if self.positions is None else (self.counts, self.positions.fingerprint)
+
+    def index(self, device: torch.device) -> slice | Tensor:
+        """What takes this rank's rows from a whole tensor on that device."""
+        if self.positions is None:
+            return self.own
+        if device not in self.positions.derived:
+            with torch.inference_mode(False):
+                self.positions.derived[device] = self.positions.own.to(device)
+        return self.positions.derived[device]
 
     @cached_property
     def bounds(self) -> list[int]:
@@ -66,13 +91,23 @@ class Layout:
 
     @property
     def own(self) -> slice:
+        """This rank's slots."""
         return self.of(self.group.rank)
 
     def of(self, rank: int) -> slice:
         return slice(self.bounds[rank], self.bounds[rank + 1])
 
     def times(self, factor: int) -> Layout:
-        ids = self.ids
-        if ids is not None and factor != 1:
-            ids = (ids[:, None] * factor + torch.arange(factor, device=ids.device)).flatten()
-        return replace(self, counts=tuple(count * factor for count in self.counts), ids=ids)
+        """With each row cut into so many."""
+        if factor == 1:
+            return self
+
+        def spread(ids: Tensor) -> Tensor:
+            return (ids[:, None] * factor + torch.arange(factor, device=ids.device)).flatten()
+
+        positions = self.positions
+        if positions is not None:
+            positions = Positions(hash_of((positions.fingerprint, factor)), spread(positions.own))
+        counts = tuple(count * factor for count in self.counts)
+        ids = None if self.ids is None else spread(self.ids)
+        return replace(self, counts=counts, ids=ids, positions=positions)

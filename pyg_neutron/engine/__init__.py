@@ -1,6 +1,5 @@
-"""P tasks: sparse products on each rank's columns, with the exchanges around them."""
+"""The one engine: the steps that layers lower themselves to, their rewrites, and the executor."""
 
-from .inputs import Inputs
 from .propagator import ChunkedPropagator, propagate
 
-__all__ = ["ChunkedPropagator", "Inputs", "propagate"]
+__all__ = ["ChunkedPropagator", "propagate"]

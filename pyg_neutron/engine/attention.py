@@ -1,187 +1,211 @@
-"""Attention across ranks, for any number of heads.
+"""`Attention`: the softmax-weighted sum of GAT and GATv2, under every strategy and budget.
 
-Where the ranks divide the heads, each takes some heads and works alone. Otherwise each takes
-some channels of every head for the weighted sum, and the weights come from whichever scheme
-moves fewer bytes:
-
-- *by channels*: each rank scores its channels of all edges, and the partial scores are summed;
-- *by nodes*: each rank gathers the sources' keys, and scores a range of targets.
-
-In both, the softmax is divided into ranges of targets with about as many edges each.
-
-Under a placement, "the ranks" are its P ranks. The others pass through the same steps with nothing.
+Where the ranks divide the heads, each takes some heads and runs one op, whose exchanges overlap
+with it as those of a sum do. Attention whose weights are needed for themselves is in `weights`.
 """
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch_geometric.utils import add_self_loops, remove_self_loops
 
-from ..distributed import Layout, collectives
-from ..distributed.placement import Placement
-from ..graph.attention import AttentionGraph
+from ..distributed.agreement import Agreement
+from ..distributed.routes import Route
+from ..graph import Edges
+from ..graph.attention import AttentionGraph, attention_graph, listed_ends, listed_order
 from ..kernels.counter import draw_key
 from ..kernels.keys import EdgeDropout, Keys
-from ..kernels.matrix import sum_dtype
-from ..kernels.spans import span
-from .attend import attend, dropped, widened
-from .fused import fused
+from ..ops.attention import Attend, distinct
+from ..ops.base import Differentiated, EdgeOp, repeat
+from ..tensor.parameters import replicate_all
+from .reduction import Pipelined, Reduction
+from .shards import Shard
+from .stages import Propagate
+from .steps import Aggregate
+from .streamed_attention import StreamedAttention, StreamedGraph, can_stream
+from .weights import WithWeights, hops_with_weights
 
 
-@dataclass
-class Attention:
-    """One call of an attention layer. Tensors on nodes hold this rank's rows."""
+@dataclass(eq=False)
+class Attention(Reduction):
+    """Its inputs are the values, the sources' keys and any targets' keys: see `Keys`.
 
-    graph: AttentionGraph
-    sources: Layout
-    targets: Layout
-    keys: Keys
-    value: Tensor  # [sources, heads, channels]
-    dropout: float
-    placement: Placement | None = None
+    Each is `[nodes, heads * channels]`.
+
+    Args:
+        att: Of shape `[1, heads, channels]`.
+        edge_map: The weight of the linear map from `edge_attr` to keys.
+        edge_att: If the keys have one channel, what reduces the result of `edge_map` to it.
+        returns_weights: Whether `run` leaves PyG's edges and their weights in `returned`.
+    """
+
+    att: Tensor
+    negative_slope: float
+    add_self_loops: bool
+    dropout: float = 0.0
+    edge_attr: Tensor | None = None
+    edge_map: Tensor | None = None
+    edge_att: Tensor | None = None
+    fill_value: float | Tensor | str = "mean"
+    returns_weights: bool = False
 
     def __post_init__(self) -> None:
-        self.group, (self.heads, self.channels) = self.sources.group, self.value.shape[1:]
-        self.workers = self.placement.propagators if self.placement else range(self.group.size)
-        self.idle = self.group.rank not in self.workers
-        self.scheme = self.placement.scores if self.placement else "auto"
-        self.by_heads = self.heads % len(self.workers) == 0 and self.scheme == "auto"
-        self.wide = sum_dtype(self.value.dtype)
+        self.heads = self.graph.heads = self.att.size(1)
+        self.dtype = self.att.dtype
 
-    def run(
-        self, dtype: torch.dtype, hops: int, teleport: float, with_weights: bool
-    ) -> tuple[Tensor, Tensor | None]:
-        """The sums as `[n, heads, channels]` and, if asked for, the whole `[E, heads]` weights."""
-        value = self._columns(self.value, self.sources)
-        dropout = self._dropout()
-        if self.by_heads and hops == 1 and not (with_weights or teleport):
-            keys = self._keys(value)
-            if self.idle:
-                z = _nothing((self.graph.num_targets, *value.shape[1:]), keys, value)
-            else:
-                with span("P"):
-                    z = attend(self.graph, keys, value, dropout)
-            return self._rows(z.to(dtype)), None
+    def bind(self, step: Aggregate) -> None:
+        graph, edges, features = self.graph, self.graph.edges, self.edge_attr
+        with Agreement(graph.group, graph.name, defer=True) as agreement:
+            self._check(edges.topology.total_edges)
+            options = (self.add_self_loops, self.negative_slope, self.dropout, self.returns_weights)
+            kind = features is None or (features.dtype, features.dim())
+            agreement.require({"the settings": options, "the type of 'edge_attr'": kind})
+        self.features = None if features is None else graph.on_edges("edge_attr", features)
+        self.key = draw_key() if self.dropout else None
 
-        if self.by_heads:
-            keys, value = widened(self._keys(value), value)
-            alpha = self._weights(self.graph, keys, dropout)
-        else:
-            value = value.to(self.wide)
-            alpha = self._shared_weights(value, dropout)
-        z = value
-        for _ in range(hops):
-            z = self._fused(self.graph, alpha, False, z)
-            z = z.lerp(value, teleport) if teleport else z
-        weights = None
-        if with_weights and self.by_heads:
-            weights = collectives.gather(alpha.t(), self._even(self.heads)).t()
-        elif with_weights:  # Each rank holds all the weights, but only a part of their gradient.
-            weights = collectives.release(alpha, self.group)
-        return self._rows(z.to(dtype)), weights
+    def _check(self, count: int) -> None:
+        if not 0 <= self.dropout <= 1:
+            raise ValueError(
+                f"dropout probability has to be between 0 and 1, but got {self.dropout}"
+            )
+        if self.edge_attr is not None and self.edge_map is not None:
+            width, shape = self.edge_map.size(-1), self.edge_attr.shape
+            if shape != (count, width) and (shape, width) != ((count,), 1):
+                raise ValueError(
+                    f"'edge_attr' must have shape {[count, width]} (got {list(shape)})"
+                )
 
-    def _even(self, total: int) -> Layout:
-        return Layout.even(self.group, total, self.workers)
+    def learns(self) -> bool:
+        used = [self.att, *((self.edge_map, self.edge_att, self.edge_attr) * self.has_features)]
+        return any(x is not None and x.requires_grad for x in used)
 
-    def _dropout(self) -> EdgeDropout | None:
-        """Each weight is dropped by one rank alone, so the ranks need not share their key."""
-        if self.dropout == 0:
+    @property
+    def has_features(self) -> bool:
+        return self.edge_attr is not None
+
+    def joins(self, workers: range) -> bool:
+        """Whether these ranks can each take some heads."""
+        placement = self.graph.placement
+        is_forced = placement is not None and placement.scores != "auto" and len(workers) > 1
+        return self.heads % len(workers) == 0 and not is_forced
+
+    def _parameters(self) -> tuple[Tensor, Tensor | None]:
+        """`Keys.att` and `Keys.weight`, for all heads."""
+        given = [self.att, self.edge_map, self.edge_att][: 3 if self.has_features else 1]
+        att, *edge = replicate_all([x for x in given if x is not None], self.graph.group)
+        if not edge:
+            return att[0], None
+        weight = edge[0].unflatten(0, (self.heads, -1))
+        return att[0], (weight * edge[1][0, :, :, None]).sum(1, True) if edge[1:] else weight
+
+    def _listed_features(self, edges: Edges) -> Tensor | None:
+        """`[E, edge_dim]` in the order of the attention graph, those of added loops included."""
+        if (features := self.features) is None or self.edge_map is None:
             return None
-        first_head = self._even(self.heads).own.start if self.by_heads else 0
-        count = self.graph.num_edges
-        return EdgeDropout(self.dropout, draw_key(), first_head * count, count)
+        if self.add_self_loops:
+            index = torch.stack(edges.topology.ends()).long()
+            index, features = remove_self_loops(index, features)
+            features = add_self_loops(index, features, self.fill_value, min(edges.topology.size))[1]
+        features = features.index_select(0, listed_order(edges, self.add_self_loops))
+        return features.view(-1, self.edge_map.size(-1))
 
-    def _weights(
-        self, graph: AttentionGraph, scores: Keys | Tensor, dropout: EdgeDropout | None
-    ) -> Tensor:
-        alpha = self._fused(graph, scores, True)
-        return alpha if dropout is None else dropped(alpha, dropout)
-
-    def _fused(
-        self,
-        graph: AttentionGraph,
-        scores: Keys | Tensor,
-        softmax: bool,
-        value: Tensor | None = None,
-    ) -> Tensor:
-        if self.idle:
-            shape = (0, self.heads) if value is None else (graph.num_targets, *value.shape[1:])
-            return _nothing(shape, scores, value)
-        with span("P"):
-            return fused(graph, scores, softmax, value)
-
-    def _layout(self, channels: int) -> Layout:
-        if self.by_heads:
-            return self._even(self.heads).times(channels)
-        return self._even(channels)
-
-    def _columns(self, x: Tensor, rows: Layout) -> Tensor:
-        """`[n, heads, channels]` to this rank's heads or channels of all nodes."""
-        if self.group.size == 1:
-            return x
-        columns = self._layout(x.size(2))
-        if not self.by_heads:
-            return collectives.to_columns(x, rows, columns)
-        own = collectives.to_columns(x.flatten(1), rows, columns)
-        return own.unflatten(1, (self._even(self.heads).count, x.size(2)))
-
-    def _rows(self, x: Tensor) -> Tensor:
-        if self.group.size == 1:
-            return x
-        x = x.flatten(1) if self.by_heads else x
-        rows = collectives.to_rows(x, self.targets, self._layout(self.channels))
-        return rows.view(self.targets.count, self.heads, self.channels)
-
-    def _own(self, x: Tensor) -> Tensor:
-        """This rank's heads or channels of a `[heads, channels, ...]` parameter."""
-        if self.group.size == 1:
-            return x.to(self.wide)
-        own = self._even(x.size(0 if self.by_heads else 1)).own
-        return (x[own] if self.by_heads else x[:, own]).to(self.wide)
-
-    def _keys(self, value: Tensor) -> Keys:
-        """All nodes' keys on this rank's heads or channels, of which `value` has the values."""
-        given = self.keys
-        source = value if given.source is self.value else self._columns(given.source, self.sources)
-        target = (
-            source if given.target is given.source else self._columns(given.target, self.targets)
+    def _on_own_heads(
+        self, edges: Edges, route: Route
+    ) -> tuple[AttentionGraph, list[Tensor], EdgeDropout | None]:
+        """The graph, the weights of `Attend` and the dropout, for the tile of this rank."""
+        scored, own = (
+            attention_graph(edges, self.add_self_loops),
+            route.columns(self.heads)[route.rank],
         )
-        weight = None if given.weight is None else self._own(given.weight)
-        return given._replace(source=source, target=target, att=self._own(given.att), weight=weight)
+        att, weight = self._parameters()
+        weights = [att if own == slice(0, self.heads) else att[own]]
+        if weight is not None:
+            weights += [self._listed_features(edges), weight[own]]  # type: ignore[list-item]
+        if self.key is None:
+            return scored, weights, None
+        # Each weight is dropped by one rank alone, so the ranks need not share their key.
+        first, total, positions = 0, scored.num_edges, None
+        if isinstance(edges.topology, Shard):
+            first, total, positions = edges.topology.place_in_whole(scored, self.add_self_loops)
+        return (
+            scored,
+            weights,
+            EdgeDropout(self.dropout, self.key, own.start * total + first, total, positions),
+        )
 
-    def _shared_weights(self, value: Tensor, dropout: EdgeDropout | None) -> Tensor:
-        graph, given, workers = self.graph, self.keys, self.workers
-        nodes, edges, part = self._ranges()
-        scores: Keys | Tensor
-        # For each head, one scheme moves a score for each edge, the other each source's key.
-        few_edges = edges.total <= graph.num_sources * given.att.size(1)
-        if self.scheme == "channels" or (self.scheme == "auto" and few_edges):
-            partial = self._fused(graph, widened(self._keys(value), value)[0], False)
-            scores = collectives.scatter_sum(partial, edges, workers)
+    def run(self, step: Aggregate, *inputs: Tensor) -> Tensor:
+        graph, edges, slope = self.graph, self.graph.edges, float(self.negative_slope)
+        value, source, *given = inputs
+        target = given[0] if given else source.new_zeros(graph.targets.count, source.size(1))
+        is_streamed = not self.returns_weights and can_stream(edges, self.features)
+        is_shard, is_plain = isinstance(edges.topology, Shard), step.hops == 1 and not step.teleport
+        if (
+            is_streamed
+            or self.returns_weights
+            or not (is_shard or (is_plain and self.joins(graph.workers)))
+        ):
+            return self._with_weights(step, value, source, target, is_streamed)
+        tiling = graph.tiling(value)
+        scored, weights, dropout = self._on_own_heads(edges, tiling.sources)
+
+        def hop(_: int, z: Tensor) -> Tensor:
+            inputs, roles, takes_targets = distinct(
+                z, source, target, tiling.sources is tiling.targets
+            )
+            op = Attend(scored, roles, takes_targets, weights, slope, dropout)
+            return self._run_op(op, inputs, tiling, self.heads)
+
+        # A shard's sources are other ranks' targets, so rows travel between two hops.
+        return repeat(hop, value, step.hops, step.teleport)
+
+    def _with_weights(
+        self, step: Aggregate, value: Tensor, source: Tensor, target: Tensor, is_streamed: bool
+    ) -> Tensor:
+        graph, edges = self.graph, self.graph.edges
+        by_heads = {id(x): x.unflatten(1, (self.heads, -1)) for x in (value, source, target)}
+        att, weight = self._parameters()
+        keys = Keys(by_heads[id(source)], by_heads[id(target)], att, float(self.negative_slope))
+        keys = keys._replace(weight=weight)
+        given = (graph, by_heads[id(value)], self.dropout, self.key, self.joins(graph.workers))
+        run: WithWeights
+        if is_streamed:
+            files = StreamedGraph(
+                edges.topology, self.add_self_loops, self.features, self.fill_value
+            )
+            run = StreamedAttention(files, keys, *given)  # type: ignore[arg-type]
         else:
-            scores = given._replace(
-                source=collectives.share(given.source, self.sources, workers),
-                target=collectives.move_rows(given.target, self.targets, nodes),
-                features=None if given.features is None else given.features[edges.own],
-            ).mapped(lambda x: x.to(self.wide))
-        if dropout is not None:
-            dropout = dropout._replace(start=edges.own.start)
-        return collectives.share(self._weights(part, scores, dropout), edges, workers)
+            keys = keys._replace(features=self._listed_features(edges))
+            run = WithWeights(attention_graph(edges, self.add_self_loops), keys, *given)
+        out = run(self.result_dtype(value), step.hops, step.teleport).flatten(1)
+        self.keeps_result = True  # It may be a view.
+        if self.returns_weights:
+            alpha = run.whole_weights()
+            order = listed_order(edges, self.add_self_loops)
+            index = torch.stack(listed_ends(edges, self.add_self_loops)).long()
+            self.returned = index, torch.empty_like(alpha).index_put((order,), alpha).to(out.dtype)
+        return out
 
-    def _ranges(self) -> tuple[Layout, Layout, AttentionGraph]:
-        """The targets whose softmax each rank takes, their edges, and this rank's graph of them."""
-        group, workers = self.group, self.workers
-        nodes, edges, part = self.graph.part(max(0, group.rank - workers.start), len(workers))
-        if self.placement:  # Only the P ranks know the edges.
-            counts = group.share(*nodes, *edges)[workers.start]
-            none = [0] * workers.start
-            nodes, edges = none + counts[: len(workers)], none + counts[len(workers) :]
-        return Layout(group, tuple(nodes)), Layout(group, tuple(edges)), part
+    def stage(self, step: Aggregate, samples: Sequence[Tensor], place: Pipelined) -> Propagate:
+        edges, slope = self.graph.edges, float(self.negative_slope)
+        is_causal = place.schedule.is_approximate and not self.has_features
+        if is_causal and place.before.works:
+            edges = edges._replace(topology=place.schedule.thinned(edges.topology, edges.end)[0])
+        scored, weights, dropout = self._on_own_heads(edges, place.before)
+        inputs, roles, takes_targets = distinct(*samples, shares_rows=True)  # type: ignore[misc]
+        op: EdgeOp = Attend(scored, roles, takes_targets, weights, slope, dropout)
 
+        def run(*tensors: Tensor) -> Tensor:
+            att, *edge_term = tensors[len(inputs) :]
+            tiles = [x.unflatten(1, (len(att), -1)) for x in tensors[: len(inputs)]]
+            keys = Keys(tiles[roles.source], tiles[roles.target], att, slope, *edge_term)
+            out, _ = hops_with_weights(scored, keys, tiles[0], dropout, step.hops, step.teleport)
+            return out.flatten(1)
 
-def _nothing(shape: tuple[int, ...], *inputs: Keys | Tensor | None) -> Tensor:
-    """An empty tensor, through which backward reaches the inputs as it does on working ranks."""
-    tensors = [x for item in inputs for x in (item.tensors() if isinstance(item, Keys) else [item])]
-    return torch.stack([x.sum() * 0 for x in tensors if x is not None]).sum().expand(shape)
+        if step.hops > 1 or step.teleport:
+            op = Differentiated(run, weights, takes_targets)
+        named = dict(zip(step.inputs, samples, strict=True))
+        return self._stage(op, step, named, place, self.heads, is_causal)

@@ -1,126 +1,209 @@
-"""Checks a P task's inputs on all ranks together, before any kernel reads them."""
+"""`LayerGraph`: the graph of one call of a layer, which all ranks check together."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
+import math
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import Module
+from torch.nn.parameter import is_lazy
 from torch_geometric import EdgeIndex
 
 from .. import kernels
-from ..distributed import ALONE, collectives
+from ..distributed import ALONE, Layout, collectives
 from ..distributed.agreement import Agreement, close_on_all_ranks
-from ..graph import Edges, Operator, read_edges
-from ..graph.forms import is_matrix
-from ..graph.normalization import gcn_operator
-from ..tensor import NodeTensor, group_of, layout_like, placement_of
+from ..graph import Edges, read_edges
+from ..graph.forms import check_weight, is_matrix
+from ..tensor import NodeTensor, layout_of, local_of
 from ..tensor.equality import equal_on_all_ranks
 from ..tensor.parameters import replicate_all
 from ..tensor.rules.gathering import whole_of
-from .placed import PlacedGraph, held
+from .divided import DividedGraph
+from .placed import PlacedGraph
+from .schedule import Tiling, by_columns
+from .shards import Cut, Shard, shard_of
+
+if TYPE_CHECKING:
+    from .propagator import ChunkedPropagator
+
+# Below this many bytes of features for each rank, an exchange is too short to be worth hiding.
+SMALL = 1 << 20
+CHUNKS = 2
 
 
-class Inputs:
-    """What a layer named `name` was called with: the sources' `x`, and perhaps the targets'."""
+class Operand(NamedTuple):
+    """A value that may not have been computed yet."""
 
-    def __init__(
-        self, name: str, x: Tensor, x_dst: Tensor | None = None, parameters: Sequence[Tensor] = ()
-    ) -> None:
-        self.name, self.x, self.x_dst, self.parameters = name, x, x_dst, parameters
-        self.group, self.placement = group_of(x, x_dst), placement_of(x, x_dst)
+    rows: Layout
+    sample: Tensor  # It has the type and the width, but perhaps no rows.
 
-    def edges(
-        self,
-        graph: Any,
-        edge_weight: Tensor | None = None,
-        flow: str = "source_to_target",
-        size: tuple[int | None, int | None] | None = None,
-        ids: bool = False,
-    ) -> Edges:
+
+def chunks_for(settings: ChunkedPropagator, nbytes: int, ranks: int) -> int:
+    return settings.num_chunks or (1 if nbytes < SMALL * ranks else CHUNKS)
+
+
+def whole_parameters(layer: Module) -> list[Tensor]:
+    return [p for p in layer.parameters() if not is_lazy(p) and not isinstance(p, NodeTensor)]
+
+
+def divides_edges(graph: object, *layouts: Layout) -> bool:
+    """Whether a P task on these rows runs on shards of the graph."""
+    divided = [rows for rows in layouts if rows.group.size > 1]
+    if isinstance(graph, DividedGraph):
+        return bool(divided)
+    return any(rows.row_groups > 1 or rows.positions is not None for rows in divided)
+
+
+@dataclass(eq=False)
+class LayerGraph:
+    """A layer makes it from its arguments. The executor binds it to the features, and reads it."""
+
+    name: str
+    propagator: ChunkedPropagator
+    edge_index: Any
+    edge_weight: Tensor | None = None
+    flow: str = "source_to_target"
+    size: tuple[int | None, int | None] | None = None
+    target: str | None = None  # The value with the targets' features, if there is one.
+    layer: Module | None = None
+    takes_ids: bool = False  # Whether `x` may hold node ids in place of features.
+    heads: int = 0  # If a grid must divide the columns by so many heads.
+    ignores_values: bool = False  # Whether a sparse matrix counts as unweighted.
+    # Whether all ranks propagate even under a placement, since all will return the edges.
+    on_all_ranks: bool = False
+
+    def bind(self, x: Operand, x_dst: Operand | None) -> None:
+        self.x, self.x_dst = x, x_dst
+        given = [side.rows for side in (x, x_dst) if side and side.rows.group is not ALONE]
+        self.layouts = given
+        self.group = given[0].group if given else ALONE
+        self.placement = given[0].placement if given and not self.on_all_ranks else None
+        self.workers = self.placement.propagators if self.placement else range(self.group.size)
+
+    @cached_property
+    def edges(self) -> Edges:
         """The prepared graph, with weights whose gradient is summed over the ranks.
 
-        With `ids`, `x` may hold node ids in place of features. Under a placement, a T rank may get
-        a `Blank` graph.
+        That is a `Shard` if the edges are divided, and a `Blank` on the T ranks of a placement.
         """
-        group, x = self.group, self.x
-        graph, weight = whole_of(graph, self.name), whole_of(edge_weight, self.name)
+        group, x = self.group, self.x.sample
+        graph = whole_of(self.edge_index, self.name)
+        parameters = (
+            whole_parameters(self.layer) if self.layer is not None and group.size > 1 else []
+        )
         # Without parameters or gradients, nothing else would tell that only some ranks are here.
         learns = group.size > 1 and torch.is_grad_enabled() and x.requires_grad
-        with Agreement(group, self.name, defer=learns or bool(self.parameters)) as agreement:
-            if x.dtype not in kernels.FLOATS and not ids:
+        with Agreement(group, self.name, defer=learns or bool(parameters)) as agreement:
+            if x.dtype not in kernels.FLOATS and not self.takes_ids:
                 raise ValueError(f"{self.name} needs floating-point features (got {x.dtype})")
-            sizes, edges = self._size(graph, flow, size), None
-            if isinstance(graph, PlacedGraph):
-                edges = graph.edges(self.placement, weight, sizes, flow)
-            edges = edges or read_edges(graph, weight, sizes, flow)
+            edges, is_divided = self._read(graph), divides_edges(graph, *self.layouts)
             if edges.topology.device != x.device:
                 raise ValueError(f"The graph is on {edges.topology.device}, 'x' on {x.device}")
-            edges.topology.count_call()
             weight = edges.weight
             if group.size > 1:
                 agreement.require({"the graph ('edge_index')": edges.topology.fingerprint})
                 agreement.require({"the type of 'edge_weight'": weight is None or weight.dtype})
                 agreement.require({"whether 'x' needs a gradient": learns})
-        shared = [*self.parameters, *([] if weight is None else [weight])]
-        equal = equal_on_all_ranks(self.name, shared, group, uses=False)
+        if is_divided:
+            edges = edges._replace(topology=self._shard(graph, edges), end=1)
+        self.topology = edges.topology
+        self.topology.count_call()
         if weight is None:
+            equal_on_all_ranks(self.name, parameters, group, uses=False)
             return edges
-        if not equal:
-            self._require_close("'edge_weight'", weight)
-        return edges._replace(weight=held(replicate_all([weight], group)[0], edges.topology))
+        return edges._replace(weight=self.on_edges("edge_weight", weight, parameters))
 
-    def normalized(self, edges: Edges, improved: bool, add_loops: bool) -> Operator:
-        """GCN's operator. Under a placement, only the P ranks see what is wrong with weights."""
-        shared = self.placement is not None and edges.weight is not None
-        with Agreement(self.group if shared else ALONE, self.name):
-            return gcn_operator(edges, self.x.dtype, improved, add_loops)
+    def find_layouts(self, graph: Any) -> None:
+        senders, receivers = self._size(graph)
+        stored = graph.layouts(self.flow) if isinstance(graph, DividedGraph) else []
+        self.sources = self._layout(senders, [*self.layouts, *stored[:1]])
+        self.targets = self._layout(receivers, [*self.layouts[::-1], *stored[1:]])
 
-    def edge_values(self, name: str, values: Any, shapes: list[tuple[int, ...]]) -> Tensor | None:
-        """Another argument with a row for each edge, whole, and equal on all ranks."""
-        values = whole_of(values, self.name)
-        with Agreement(self.group, self.name, defer=True) as agreement:
-            if values is not None and tuple(values.shape) not in shapes:
+    def _read(self, graph: Any) -> Edges:
+        self.find_layouts(graph)
+        senders, receivers = self.sources.total, self.targets.total
+        edges = None
+        if isinstance(graph, PlacedGraph) and self.group.size > 1:
+            edges = graph.edges(self.placement, (senders, receivers), self.flow)
+        edges = edges or read_edges(graph, None, (senders, receivers), self.flow)
+        if edges.form != "edge_index":
+            return edges._replace(weight=None) if self.ignores_values else edges
+        count, device = edges.topology.total_edges, edges.topology.device
+        return edges._replace(weight=check_weight(self.edge_weight, count, device))
+
+    def _layout(self, count: int, candidates: list[Layout]) -> Layout:
+        """The first with `count` rows, or else an even one."""
+        if not self.layouts:
+            return Layout(ALONE, (count,))
+        fitting = (rows for rows in candidates if rows.total == count)
+        return next(fitting, None) or self.layouts[0].rows(count)
+
+    def _size(self, graph: Any) -> tuple[int, int]:
+        """The numbers of senders and receivers."""
+        forwards = self.flow == "source_to_target"
+        senders, receivers = (self.size or (None, None))[:: 1 if forwards else -1]
+        for stated, x in ((senders, self.x), (receivers, self.x_dst)):
+            if stated is not None and x is not None and stated != x.rows.total:
                 raise ValueError(
-                    f"'{name}' must have shape {list(shapes[0])} (got {list(values.shape)})"
+                    f"'size' states {stated} nodes, but the features have {x.rows.total}"
                 )
-            agreement.require(
-                {f"the type of '{name}'": values is None or (values.dtype, values.dim())}
-            )
-        if values is not None and not equal_on_all_ranks(
-            self.name, [values], self.group, uses=False
-        ):
-            self._require_close(f"'{name}'", values)
-        return values
+        if self.x_dst is not None:
+            receivers = self.x_dst.rows.total
+        elif receivers is None and is_matrix(graph):
+            receivers = graph.size(0)
+        elif receivers is None and isinstance(graph, EdgeIndex):
+            receivers = graph.sparse_size(1 if forwards else 0)
+        return self.x.rows.total, self.x.rows.total if receivers is None else receivers
 
-    def divided(self, *tensors: Tensor) -> list[Tensor]:
-        """Where one side of a bipartite graph is a `NodeTensor`, divides the other side too."""
-        found = {id(x): x for x in tensors}
-        for key, x in found.items():
-            if self.group is not ALONE and not isinstance(x, NodeTensor):
-                if not equal_on_all_ranks(self.name, [x], self.group):
-                    self._require_close("the features", x)
-                rows = layout_like(self.group, len(x), self.x, self.x_dst)
-                found[key] = NodeTensor(collectives.shard(x, rows), rows)
-        return [found[id(x)] for x in tensors]
+    def _shard(self, graph: Any, edges: Edges) -> Shard:
+        size, is_stored = self.group.size, isinstance(graph, DividedGraph)
+        stated = max(rows.row_groups for rows in self.layouts)
+        row_groups = graph.row_groups if is_stored else stated if stated > 1 else size
+        column_blocks = math.gcd(size // row_groups, self.heads)
+        cut = Cut(self.sources, self.targets, size // column_blocks, edges.end)
+        if is_stored and edges.topology is graph.outline:
+            return graph.shard(cut)
+        return edges.topology.derive(cut, lambda: shard_of(edges.topology, cut))
+
+    def on_edges(self, name: str, values: Tensor, parameters: list[Tensor] | None = None) -> Tensor:
+        """Of a tensor with a row for each edge, the rows of the edges that this rank has.
+
+        Any `parameters` are compared among the ranks together with it.
+        """
+        topology, compared = self.topology, parameters or []
+        if not (isinstance(topology, Shard) and isinstance(values, NodeTensor)):
+            values = whole_of(values, self.name)
+            compared = [*compared, values]
+        is_equal = equal_on_all_ranks(self.name, compared, self.group, uses=False)
+        if not isinstance(values, NodeTensor):
+            if not is_equal:
+                self._require_close(f"'{name}'", values)
+            (values,) = replicate_all([values], self.group)
+        return topology.of_edges(name, values)
+
+    def own_rows(self, x: Tensor, rows: Layout) -> Tensor:
+        """One side of a bipartite graph may be a plain tensor while the other is divided."""
+        if self.group is ALONE or layout_of(x) == rows:
+            return local_of(x)
+        x = whole_of(x, self.name)
+        if not equal_on_all_ranks(self.name, [x], self.group):
+            self._require_close("the features", x)
+        return collectives.shard(x, rows)
 
     def _require_close(self, what: str, x: Tensor) -> None:
         if not close_on_all_ranks(x, self.group):
             raise ValueError(f"{self.name}: the ranks differ in {what}. Seed the ranks alike")
 
-    def _size(
-        self, graph: Any, flow: str, size: tuple[int | None, int | None] | None
-    ) -> tuple[int, int]:
-        """The numbers of senders and receivers."""
-        senders, receivers = (size or (None, None))[:: 1 if flow == "source_to_target" else -1]
-        for stated, x in ((senders, self.x), (receivers, self.x_dst)):
-            if stated is not None and x is not None and stated != x.size(0):
-                raise ValueError(f"'size' states {stated} nodes, but the features have {x.size(0)}")
-        if self.x_dst is not None:
-            receivers = self.x_dst.size(0)
-        elif receivers is None and is_matrix(graph):
-            receivers = graph.size(0)
-        elif receivers is None and isinstance(graph, EdgeIndex):
-            receivers = graph.sparse_size(1 if flow == "source_to_target" else 0)
-        return self.x.size(0), self.x.size(0) if receivers is None else receivers
+    def tiling(self, x: Tensor | None) -> Tiling:
+        """For rows like those of `x`. Without one, they travel in a single exchange."""
+        settings, chunks = self.propagator, 1
+        if x is not None and self.topology.budget is None:
+            nbytes = self.sources.total * x.shape[1:].numel() * x.itemsize
+            chunks = chunks_for(settings, nbytes, self.group.size)
+        if isinstance(self.topology, Shard):
+            return Tiling(self.group, *self.topology.routes(chunks), settings.overlap)
+        return by_columns(self.sources, self.targets, self.workers, chunks, settings.overlap)

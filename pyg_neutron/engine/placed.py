@@ -17,8 +17,8 @@ from .. import _compat
 from ..distributed import Group
 from ..distributed.agreement import Agreement
 from ..distributed.placement import Placement
-from ..graph import Edges, Graph, Operator, Topology, read_edges
-from ..graph.forms import Size, check_weight, read_index
+from ..graph import Edges, Graph, Topology, read_edges
+from ..graph.forms import Size, read_index
 from ..graph.graph import RIM
 from ..graph.stamp import stamp
 from ..graph.topology import CSR
@@ -32,41 +32,20 @@ class Blank(Topology):
     ) -> None:
         rowptr = torch.zeros(size[1] + 1, dtype=torch.int64, device=device)
         super().__init__(size, 1, CSR(rowptr, rowptr.new_empty(0, dtype=torch.int32)), None)
-        self.count, self.fingerprint, self.outside = count, fingerprint, outside
+        self.total_edges, self.fingerprint, self.outside = count, fingerprint, outside
 
     def _ends(self) -> tuple[Tensor, Tensor]:
         """Without a kernel, so that a T rank need not load the compiler."""
         return self._csr.col, self._csr.col
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Blank, (self.size, self.count, self.fingerprint, self.outside, self.device)
+        return Blank, (self.size, self.total_edges, self.fingerprint, self.outside, self.device)
 
     def to(self, device: torch.device) -> Blank:
-        return Blank(self.size, self.count, self.fingerprint, self.outside, device)
+        return Blank(self.size, self.total_edges, self.fingerprint, self.outside, device)
 
-
-def true_count(topology: Topology) -> int:
-    """The number of edges, wherever they are."""
-    return topology.count if isinstance(topology, Blank) else topology.num_edges
-
-
-def held(values: Tensor, topology: Topology) -> Tensor:
-    """Of a row for each edge, the rows of the edges that are here."""
-    return values[:0] if isinstance(topology, Blank) else values
-
-
-def require_edges(operator: Operator, x: Tensor, works: bool) -> None:
-    """Checks that an operator fits `x`, and has its edges if this rank `works` on it."""
-    if x.size(0) != operator.shape[1] or x.device != operator.topology.device:
-        raise ValueError(
-            f"The graph has {operator.shape[1]} nodes on {operator.topology.device}, but "
-            f"'x' has {x.size(0)} on {x.device}"
-        )
-    if works and isinstance(operator.topology, Blank):
-        raise ValueError(
-            "A layer with cached=True keeps a graph that was placed on other ranks. Use the placed "
-            "data, or cached=False: a graph is prepared only once either way"
-        )
+    def of_edges(self, name: str, values: Tensor) -> Tensor:
+        return values[:0]
 
 
 class PlacedGraph(Graph):
@@ -75,6 +54,7 @@ class PlacedGraph(Graph):
     _group: Group
     _holders: range
     _whole: Topology | None = None
+    _LOSS = "the T ranks no longer save that memory"
 
     @classmethod
     def spread(cls, graph: Tensor, size: Size, group: Group, placement: Placement) -> PlacedGraph:
@@ -91,22 +71,28 @@ class PlacedGraph(Graph):
 
     @classmethod
     def of(cls, topology: Topology, group: Group, holders: range) -> PlacedGraph:
-        shape = (2, true_count(topology))
+        shape = (2, topology.total_edges)
         graph = _compat.make_wrapper(cls, shape, dtype=torch.int64, device=topology.device)
         graph._topology, graph._index, graph._group, graph._holders = topology, None, group, holders
         return graph
 
-    def edges(
-        self, placement: Placement | None, weight: Tensor | None, size: Size, flow: str
-    ) -> Edges | None:
+    def edges(self, placement: Placement | None, size: Size, flow: str) -> Edges | None:
         """`read_edges` with no exchange, if the ranks that will need the edges have them."""
         end, topology = int(flow == "source_to_target"), self._topology
-        serves = placement is not None and placement.propagators == self._holders
-        serves = serves and (end == 1 or topology.outside is None)
+        serves = self._serves(placement) and (end == 1 or topology.outside is None)
         if not serves or self._edited() or (size if end else size[::-1]) != topology.size:
             return None
-        weight = check_weight(weight, true_count(topology), topology.device)
-        return Edges(topology, end, weight, "edge_index")
+        return Edges(topology, end, None, "edge_index")
+
+    def _serves(self, placement: Placement | None) -> bool:
+        return placement is not None and placement.propagators == self._holders
+
+    def _copy(self, device: torch.device) -> PlacedGraph:
+        topology = self._topology if device == self.device else self._topology.to(device)
+        return self.of(topology, self._group, self._holders)
+
+    def _whereabouts(self) -> str:
+        return f"on ranks {list(self._holders)}"
 
     def _edited(self) -> bool:
         return self._index is not None and stamp(self._index) != self._stamp
@@ -121,11 +107,14 @@ class PlacedGraph(Graph):
         with Agreement(self._group, "reading 'edge_index'") as agreement:
             agreement.require({"the graph": self._topology.fingerprint})
         with torch.inference_mode(False):
-            if self._group.rank == self._holders[0]:
-                index = torch.stack(self._topology.ends())
-            else:
-                index = torch.empty(self.shape, dtype=torch.int32, device=self.device)
-            return self._group.broadcast(index, self._holders[0])
+            return self._index_from_ranks()
+
+    def _index_from_ranks(self) -> Tensor:
+        if self._group.rank == self._holders[0]:
+            index = torch.stack(self._topology.ends())
+        else:
+            index = torch.empty(self.shape, dtype=torch.int32, device=self.device)
+        return self._group.broadcast(index, self._holders[0])
 
     def _built(self, index: Tensor) -> Topology:
         with torch.inference_mode(False):
@@ -140,7 +129,7 @@ class PlacedGraph(Graph):
             self._stamp = stamp(self._index)
             warnings.warn(
                 f"Code reads 'edge_index', so every rank now holds its {self.size(1)} edges. The "
-                "result is right, but the T ranks no longer save that memory"
+                f"result is right, but {self._LOSS}"
                 if self._topology.outside is None
                 else RIM,
                 stacklevel=2,
@@ -157,11 +146,11 @@ class PlacedGraph(Graph):
     def __deepcopy__(self, memo: dict[int, Any]) -> Graph:
         if self._edited():
             return super().__deepcopy__(memo)
-        return self.of(self._topology, self._group, self._holders)
+        return self._copy(self.device)
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         sizes = f"num_nodes={self._topology.size}, num_edges={self.size(1)}"
-        return f"Graph({sizes}, on ranks {list(self._holders)})"
+        return f"Graph({sizes}, {self._whereabouts()})"
 
     @classmethod
     def __torch_function__(
@@ -172,7 +161,7 @@ class PlacedGraph(Graph):
             sample = torch.empty(0, dtype=graph.dtype, device=graph.device)
             probe = func(sample, *args[1:], **(kwargs or {}))
             if probe is not sample and probe.dtype == graph.dtype:
-                return cls.of(graph._topology.to(probe.device), graph._group, graph._holders)
+                return graph._copy(probe.device)
         return super().__torch_function__(func, types, args, kwargs)
 
     @classmethod

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -24,14 +25,15 @@ from ..graph.stamp import stamp
 from ..graph.stored import CPU, StoredTopology
 from ..graph.topology import CSR
 from ..kernels import memory
+from ..kernels.counter import Key
 from ..kernels.dense import refuse_second_derivative
 from ..kernels.keys import EdgeDropout, Keys
+from ..ops.attention import attend
+from ..ops.base import repeat
+from ..ops.phases import edge_scores, widened
 from ..storage import FileArray, scratch
 from ..storage.external import ENTRY_BYTES
-from ..tensor.rules.random import shared_key
-from .attend import attend, dropped, widened
-from .attention import Attention
-from .fused import fused
+from .weights import WithWeights, hops_with_weights
 
 NODE_COPIES = 7  # Besides its inputs: the sums, their gradient, and those of the inputs twice.
 
@@ -108,18 +110,17 @@ def _with_loops(
 
 
 @dataclass
-class StreamedAttention(Attention):
+class StreamedAttention(WithWeights):
     """The `keys` have only the `weight` of any edge features. These come with the graph's parts."""
 
-    def run(
-        self, dtype: torch.dtype, hops: int, teleport: float, with_weights: bool
-    ) -> tuple[Tensor, None]:
+    def __call__(self, dtype: torch.dtype, hops: int, teleport: float) -> Tensor:
         graph: Any = self.graph
         group, step = self.group, self._step(hops)
-        value = self._columns(self.value, self.sources)
+        value = self._tile(self.value)
         keys, value = widened(self._keys(value), value)
+        assert value is not None
         weights = [keys.att, *([] if keys.weight is None else [keys.weight])]
-        key = shared_key(group) if self.dropout > 0 else None
+        key = None if self.key is None else Key(*group.share(*self.key)[0])
         first_head = group.rank * value.size(1) if self.by_heads else 0
 
         def on_part(part: Part, target: Tensor, z: Tensor, source: Tensor, *own: Tensor) -> Tensor:
@@ -129,19 +130,15 @@ class StreamedAttention(Attention):
             dropout = key and EdgeDropout(self.dropout, key, start, graph.num_edges)
             if self.by_heads:
                 return attend(part.graph, keys, z, dropout)
-            scores = collectives.sum_ranks(fused(part.graph, keys, False), group)
+            scores = collectives.sum_ranks(edge_scores(part.graph, keys), group)
             scores = collectives.replicate(scores, group)
-            if dropout is None:
-                return fused(part.graph, scores, True, z)
-            return fused(part.graph, dropped(fused(part.graph, scores, True), dropout), False, z)
+            return hops_with_weights(part.graph, scores, z, dropout, hops=1, teleport=0.0)[0]
 
-        z = value
-        for _ in range(hops):
-            z = _ByParts.apply(
-                on_part, lambda: graph.parts(step), keys.target, z, keys.source, *weights
-            )
-            z = z.lerp(value, teleport) if teleport else z
-        return self._rows(z.to(dtype)), None
+        def hop(_: int, z: Tensor) -> Tensor:
+            parts = partial(graph.parts, step)
+            return _ByParts.apply(on_part, parts, keys.target, z, keys.source, *weights)
+
+        return self._rows(repeat(hop, value, hops, teleport).to(dtype))
 
     def _step(self, hops: int) -> int:
         """The edges in a chunk, which are the same on all ranks."""

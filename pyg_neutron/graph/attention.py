@@ -126,7 +126,16 @@ def listed_ends(edges: Edges, add_loops: bool) -> tuple[Tensor, Tensor]:
 
 def _sorted(edges: Edges, add_loops: bool, order: bool) -> tuple[Tensor, Tensor, Tensor | None]:
     ends, end = listed_ends(edges, add_loops), edges.end
-    return kernels.compress(ends[end], ends[1 - end], edges.topology.size[end], order=order)
+    count = edges.topology.size[end]
+    if (given := edges.topology.given_order()) is None:
+        return kernels.compress(ends[end], ends[1 - end], count, order=order)
+    # Dropout counts each node's edges in the user's order, with the added loop last.
+    visit = (given[torch.ne(*edges.topology.ends())] if add_loops else given).argsort()
+    visit = torch.cat([visit, torch.arange(len(visit), len(ends[0]), device=visit.device)])
+    rowptr, col, moved = kernels.compress(
+        ends[end][visit], ends[1 - end][visit], count, order=order
+    )
+    return rowptr, col, None if moved is None else visit[moved].to(moved.dtype)
 
 
 def listed_order(edges: Edges, add_loops: bool) -> Tensor:

@@ -18,6 +18,7 @@ from ..storage import blocks_of
 from .forms import Edges
 from .operator import Operator
 from .stamp import stamp
+from .topology import Topology
 
 KEPT = 4  # Operators kept for each graph. New weights at every step must not pile up.
 
@@ -35,7 +36,8 @@ def _shared(build: Callable[..., Operator]) -> Callable[..., Operator]:
         if kept is None:
             with preparing():
                 if weight is not None:
-                    ones = edges.form == "torch.sparse" and bool((weight == 1).all())
+                    is_whole = topology.given_order() is None  # All ranks must decide alike.
+                    ones = edges.form == "torch.sparse" and is_whole and bool((weight == 1).all())
                     edges = edges._replace(weight=None if ones else weight.clone())
                 # Holding the weights keeps their address, which is in the key, from being reused.
                 # Not holding the topology lets it be freed with the caller's graph.
@@ -89,7 +91,7 @@ def gcn_operator(edges: Edges, dtype: torch.dtype, improved: bool, add_loops: bo
     fill = 2.0 if improved and (weight is not None or edges.form != "edge_index") else 1.0
     replaces = add_loops and edges.form != "torch.sparse"
     loop = torch.full(
-        topology.size[:1],
+        (topology.size[end],),
         fill if add_loops else 0.0,
         dtype=sum_dtype(dtype),
         device=topology.device,
@@ -99,8 +101,9 @@ def gcn_operator(edges: Edges, dtype: torch.dtype, improved: bool, add_loops: bo
     if weight is None:
         if replaces:  # The existing loops stay in the CSR, and the diagonal makes up for them.
             loop = loop - torch.bincount(topology.loops()[1], minlength=len(loop))
-        scale = _inverse_root(topology.degree(end) + loop + outside)
-        return Operator(topology, end, dtype, None, scale, scale, loop if add_loops else None)
+        scale = _inverse_root(topology.degree(end) + loop + outside, topology)
+        scales = (scale, topology.to_sources(scale))
+        return Operator(topology, end, dtype, None, *scales, loop if add_loops else None)
     if topology.budget and not weight.requires_grad:
         return _scaled_by_nodes(edges, weight, dtype, loop if add_loops else None, outside)
 
@@ -110,8 +113,10 @@ def gcn_operator(edges: Edges, dtype: torch.dtype, improved: bool, add_loops: bo
             loop = loop.index_put((nodes,), weight.index_select(0, positions))
         weight = weight.index_fill(0, positions, 0.0)
     ends = topology.derive("ends", topology.ends) if weight.requires_grad else topology.ends()
-    scale = _inverse_root(torch.zeros_like(loop).index_add(0, ends[end], weight) + loop + outside)
-    values = scale.index_select(0, ends[0]) * weight * scale.index_select(0, ends[1])
+    degree = torch.zeros_like(loop).index_add(0, ends[end], weight) + loop + outside
+    scale = _inverse_root(degree, topology)
+    first = topology.to_sources(scale).index_select(0, ends[0])
+    values = first * weight * scale.index_select(0, ends[1])
     return Operator(
         topology, end, dtype, values, diagonal=scale * loop * scale if add_loops else None
     )
@@ -129,7 +134,7 @@ def _scaled_by_nodes(
     plain = Operator(topology, end, dtype, weight, diagonal=loop)
     ones, degree = (torch.ones(count, 1, dtype=weight.dtype, device=weight.device) for _ in "ab")
     plain.product(weight.dtype, None, 0, (0, count), False)(ones, degree, False)
-    scale = _inverse_root(degree[:, 0] + outside)
+    scale = _inverse_root(degree[:, 0] + outside, topology)
     return plain.changed(row_scale=scale, col_scale=scale)
 
 
@@ -154,11 +159,12 @@ def weights_digest(weight: Tensor) -> str:
     return xxhash.xxh3_64_hexdigest("".join(parts).encode())
 
 
-def _inverse_root(degree: Tensor) -> Tensor:
+def _inverse_root(degree: Tensor, topology: Topology) -> Tensor:
     if bool((degree < 0).any()):
-        node = int((degree < 0).nonzero()[0])
+        at = int((degree < 0).nonzero()[0])
+        node = int(topology.target_ids()[at])
         raise ValueError(
-            f"Negative edge weights give node {node} the degree {float(degree.detach()[node]):g}, "
+            f"Negative edge weights give node {node} the degree {float(degree.detach()[at]):g}, "
             "whose square root GCN's normalisation needs. Use weights that are not negative, or "
             "'normalize=False'"
         )

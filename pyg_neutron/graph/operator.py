@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ from torch import Tensor
 
 from .. import kernels
 from ..kernels.matrix import Matrix, Product, sum_dtype
-from ..kernels.memory import naming_the_budget
+from ..kernels.memory import naming_the_budget, preparing
 from .stored import StoredTopology
 from .topology import Split, Topology
 
@@ -62,15 +63,12 @@ class Operator:
         """With row `i` multiplied by the constant `factor[i]`."""
         return self.changed(row_scale=factor if self.row_scale is None else self.row_scale * factor)
 
-    def times(self, factor: float) -> Operator:
-        """Multiplied by a constant. The products that it prepares are kept with this operator's."""
-        key = ("times", self.end, factor)
+    def derive(self, key: Hashable, compute: Callable[[], Operator]) -> Operator:
+        """Makes another operator on the same graph once, for all copies of this one."""
         if key not in self._cache:
-            with torch.inference_mode(False):
-                scale = torch.full(self.shape[:1], factor, dtype=torch.float64)
-                self._cache[key] = (self.scaled(scale.to(self.topology.device)).row_scale, {})
-        row_scale, cache = self._cache[key]
-        return replace(self, row_scale=row_scale, _cache=cache)
+            with preparing():  # Holding the topology would keep it from being freed.
+                self._cache[key] = replace(compute(), topology=None)  # type: ignore[arg-type]
+        return replace(self._cache[key], topology=self.topology)
 
     @property
     def identity(self) -> object:
@@ -110,6 +108,11 @@ class Operator:
         With `prescaled`, the caller has applied `col_scale`.
         """
         key = (self.end, dtype, split, part, rows, prescaled, self.cusparse)
+        loops = self.shape[0] if self.diagonal is None else len(self.diagonal)
+        if rows[0] < loops < rows[1]:  # A shard has loops only at its own nodes, which come first.
+            halves = ((rows[0], loops), (loops, rows[1]))
+            products = [self.product(dtype, split, part, half, prescaled) for half in halves]
+            return partial(_in_halves, products, loops - rows[0])
         streams = self.topology.budget is not None and not self.requires_grad
         if key not in self._cache and streams and isinstance(self.topology, StoredTopology):
             assert split is None and rows == (0, self.shape[0]) and not prescaled
@@ -118,6 +121,7 @@ class Operator:
         elif key not in self._cache:
             matrix = self._parts(dtype, split)[part].rows(*rows)
             matrix = matrix._replace(col_scale=None) if prescaled else matrix
+            matrix = matrix._replace(diagonal=None) if rows[0] >= loops else matrix
             lean = self.topology.budget is not None
             self._cache[key] = kernels.product(matrix._replace(lean=lean, cusparse=self.cusparse))
         return self._cache[key]
@@ -134,7 +138,7 @@ class Operator:
         for scale, ids in ((self.row_scale, ends[self.end]), (self.col_scale, ends[1 - self.end])):
             if scale is not None:
                 values = values * scale[ids]
-                diagonal = None if diagonal is None else diagonal * scale
+                diagonal = None if diagonal is None else diagonal * scale[: len(diagonal)]
         return Operator(self.topology, self.end, self.dtype, values, diagonal=diagonal)
 
     def edge_list(self) -> tuple[Tensor, Tensor]:
@@ -147,3 +151,8 @@ class Operator:
             index = torch.cat([index[:, kept], nodes.expand(2, -1)], 1)
             weight = torch.cat([weight[kept], plain.diagonal])
         return index, weight.to(self.dtype)
+
+
+def _in_halves(products: list[Product], at: int, x: Tensor, out: Tensor, accumulate: bool) -> None:
+    for multiply, rows in zip(products, (out[:at], out[at:]), strict=True):
+        multiply(x, rows, accumulate)

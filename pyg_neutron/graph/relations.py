@@ -15,7 +15,7 @@ from .stamp import stamp
 from .topology import Topology
 
 
-def check_types(edge_type: Tensor | None, num_edges: int, num_relations: int) -> Tensor:
+def check_types(edge_type: Tensor | None, num_edges: int) -> Tensor:
     if not isinstance(edge_type, Tensor) or edge_type.dtype not in INTEGERS:
         found = edge_type.dtype if isinstance(edge_type, Tensor) else edge_type
         raise ValueError(f"'edge_type' must be a tensor of integers (got {found})")
@@ -24,14 +24,17 @@ def check_types(edge_type: Tensor | None, num_edges: int, num_relations: int) ->
             f"'edge_type' must have one value for each of the {num_edges} edges "
             f"(got shape {list(edge_type.shape)})"
         )
+    return edge_type
+
+
+def check_range(edge_type: Tensor, num_relations: int) -> None:
     low = high = 0
-    if num_edges:
+    if len(edge_type):
         low, high = readings.once(edge_type, "range", lambda: list(map(int, edge_type.aminmax())))
     if low < 0 or high >= num_relations:
         raise ValueError(
             f"'edge_type' holds {low if low < 0 else high}, but there are {num_relations} relations"
         )
-    return edge_type
 
 
 def relation_operator(edges: Edges, edge_type: Tensor, relations: range, mean: bool) -> Operator:

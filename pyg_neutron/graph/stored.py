@@ -57,7 +57,7 @@ class StoredTopology(Topology):
     ) -> None:
         self.files, self.budget, self.device = files, budget, device
         self.size, self.num_edges, self._end = files.size, len(files.by_target.col), 1
-        self._derived, self.operators = {}, {}
+        self._derived, self.operators, self.total_edges = {}, {}, self.num_edges
         self.fingerprint = f"{self.num_edges} edges, fingerprint {files.fingerprint}"
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -37,6 +37,9 @@ class Split(NamedTuple):
     def num_parts(self) -> int:
         return max(self.parts) + 1
 
+    def times(self, factor: int) -> Split:
+        return Split(tuple(count * factor for count in self.counts), self.parts)
+
 
 class CSR(NamedTuple):
     """Edges grouped by one end. Under a `Split`, the parts' rows follow one another."""
@@ -68,6 +71,7 @@ class Topology:
 
     def __init__(self, size: tuple[int, int], end: int, csr: CSR, order: Tensor | None) -> None:
         self.size, self.num_edges, self.device = size, csr.col.numel(), csr.col.device
+        self.total_edges = self.num_edges  # With those that only other ranks hold.
         self._end, self._csr, self._order = end, csr, order
         self._derived: dict[Hashable, Any] = {}
         self.operators: dict[Hashable, Any] = {}
@@ -214,6 +218,27 @@ class Topology:
 
     def degree(self, end: int) -> Tensor:
         return self.csr(end).rowptr.diff()
+
+    # A rank that holds only some of the edges answers the next five otherwise.
+
+    def of_edges(self, name: str, values: Tensor) -> Tensor:
+        """Of the argument `name` with a row for each edge, the rows of the edges that are here."""
+        return values
+
+    def given_order(self) -> Tensor | None:
+        """Each edge's place among those that the user gave, unless that is its own."""
+        return None
+
+    def target_ids(self) -> Tensor:
+        return torch.arange(self.size[1], device=self.device)
+
+    def to_sources(self, values: Tensor) -> Tensor:
+        """From a number for each node as a target, that of each node as a source."""
+        return values
+
+    def dropout_positions(self) -> tuple[int | Tensor, int | Tensor]:
+        """Where the edges, and then the added self-loops, stand for the sake of dropout."""
+        return 0, self.num_edges
 
     def loops(self) -> tuple[Tensor, Tensor]:
         """The positions of the self-loops among the edges, and their nodes."""

@@ -19,6 +19,7 @@ from ..distributed import collectives
 from ..distributed.agreement import Agreement
 from ..storage.atomic import replacing
 from ..tensor import NodeTensor, facts_of, layout_of, local_of
+from ..tensor.access import in_ranges
 
 BLOCK_CELLS = 1 << 19
 _MONTH = "(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]{0,6}"
@@ -79,6 +80,7 @@ def write_table(
             if group.rank == 0:
                 path.parent.mkdir(parents=True, exist_ok=True)
                 file = stack.enter_context(stack.enter_context(replacing(path)).open("wb"))
+        columns = {name: in_ranges(x) for name, x in columns.items()}
         step, writer = max(1, BLOCK_CELLS // width), None
         for start in range(0, max(1, count), step):
             rows = slice(start, min(start + step, count))

@@ -63,3 +63,4 @@ class EdgeDropout(NamedTuple):
     key: Key
     start: int
     head_step: int
+    positions: Tensor | None = None  # In place of `e`, if the edges are no range of a larger graph.

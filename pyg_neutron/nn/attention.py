@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,22 +10,13 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 from torch_geometric.nn import GATConv, GATv2Conv
 from torch_geometric.typing import Adj, Size
-from torch_geometric.utils import add_self_loops, remove_self_loops
 
-from .. import kernels
-from ..distributed import Group
-from ..distributed.agreement import Agreement
-from ..engine import Inputs
 from ..engine.attention import Attention
-from ..engine.placed import held, true_count
-from ..engine.streamed_attention import StreamedAttention, StreamedGraph, can_stream
-from ..graph import Edges
-from ..graph.attention import attention_graph, listed_ends, listed_order
+from ..engine.inputs import LayerGraph, divides_edges
+from ..engine.steps import Aggregate, RowMap, Step, add, add_bias, is_simple_linear, linear
 from ..graph.forms import is_matrix
-from ..kernels.keys import Keys
-from ..tensor import NodeTensor, rows_of
-from ..tensor.parameters import replicate_all
-from .base import TPLayer, add_bias, as_pair, is_simple_linear, is_small, transform
+from ..tensor import NodeTensor, layout_of
+from .base import TPLayer, as_pair
 
 
 class TPAttention(TPLayer):
@@ -34,145 +26,80 @@ class TPAttention(TPLayer):
         """The linear maps of the sources and of the targets."""
         raise NotImplementedError
 
-    def _keys(self, first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
-        """What the results of `_maps` add to a score."""
-        raise NotImplementedError
+    def _run_attention(self, x: Any, *arguments: Any) -> Any:
+        """The last argument is `return_attention_weights`."""
+        if reason := self._obstacle(x, *arguments):
+            return self._with_pyg(reason, x, *arguments)
+        steps = self._lower(x, *arguments)
+        out = self._execute(steps, x)
+        attention: Any = next(step.reduction for step in steps if isinstance(step, Aggregate))
+        return (out, attention.returned) if arguments[-1] else out
 
-    def _score_weights(self, group: Group, with_features: bool) -> tuple[Tensor, Tensor | None]:
-        """`att`, and the map from edge features to keys, for work that the ranks divide."""
-        raise NotImplementedError
-
-    def _project(
-        self, x: Tensor, x_dst: Tensor | None, count: int
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        """The values, the sources' keys, and the keys of the `count` targets."""
-        (lin, lin_dst), shape = self._maps(), (self.heads, self.out_channels)
-        first = second = transform(lin, x).unflatten(1, shape)
-        if x_dst is not None and (x_dst is not x or lin_dst is not lin):
-            second = transform(lin_dst, x_dst).unflatten(1, shape)
-        keys = self._keys(first, second)
-        if x_dst is None:
-            return first, keys[0], keys[0].new_zeros(count, self.heads, 1)
-        return first, *keys
-
-    def _attention_obstacle(
-        self, x: Any, graph: Any, edge_attr: Any, with_weights: Any
-    ) -> str | None:
+    def _obstacle(self, x: Any, *arguments: Any) -> str | None:
+        graph, edge_attr, *options = (*arguments, None) if len(arguments) == 1 else arguments
+        with_weights, (source, target) = options and options[-1], as_pair(x)
         if is_matrix(graph) and (with_weights or self.lin_edge is not None):
             return "a sparse matrix together with 'edge_dim' or 'return_attention_weights'"
-        if reason := self._obstacle(x):
+        layouts = [layout_of(side) for side in (source, target) if isinstance(side, NodeTensor)]
+        if divides_edges(graph, *layouts):
+            if with_weights:
+                return "'return_attention_weights' on divided edges"
+            if self.add_self_loops and source is not target and layouts[1:] != layouts[:1]:
+                return "self-loops between two sets of nodes on divided edges"
+        if reason := super()._obstacle(x):
             return reason
-        source, target = as_pair(x)
-        maps = [
-            (self.res, target),
-            *zip(self._maps(), (source, target), strict=True),
-            (self.lin_edge, edge_attr),
-        ]
-        for lin, features in maps:  # Lazy maps draw their values in PyG's order.
-            if lin is not None and features is not None and any(map(is_lazy, lin.parameters())):
-                lin(
-                    torch.empty(
-                        0,
-                        features.shape[1:].numel(),
-                        dtype=lin.weight.dtype,
-                        device=features.device,
-                    )
-                )
+        self._initialize(source, target, edge_attr)
         if edge_attr is not None and self.lin_edge is not None:
-            plain = is_simple_linear(self.lin_edge) and self.lin_edge.bias is None
-            return None if plain else "a changed 'lin_edge'"
+            is_plain = is_simple_linear(self.lin_edge) and self.lin_edge.bias is None
+            return None if is_plain else "a changed 'lin_edge'"
         return None
+
+    def _initialize(self, source: Tensor, target: Tensor | None, edge_attr: Tensor | None) -> None:
+        """Lazy maps draw their values in PyG's order."""
+        maps = (self.res, *self._maps(), self.lin_edge)
+        for lin, x in zip(maps, (target, source, target, edge_attr), strict=True):
+            if lin is not None and x is not None and any(map(is_lazy, lin.parameters())):
+                lin(torch.empty(0, x.shape[1:].numel(), dtype=lin.weight.dtype, device=x.device))
+
+    def _projections(self, graph: LayerGraph) -> tuple[list[Step], str | None]:
+        """The steps that give `"value"`, and the name of the same for the targets."""
+        (lin, lin_dst), target = self._maps(), graph.target
+        steps: list[Step] = [linear(lin, "x", "value")]
+        if target is None or (target == "x" and lin_dst is lin):
+            return steps, target and "value"
+        return [*steps, linear(lin_dst, target, "target")], "target"
 
     def _attend(
         self,
-        x: Any,
-        edge_index: Adj,
-        edge_attr: Tensor | None = None,
-        size: Size = None,
-        with_weights: bool | None = None,
-        hops: int = 1,
-        teleport: float = 0.0,
-    ) -> Any:
-        maps = [lin for lin in (*self._maps(), self.res) if lin is not None] if is_small(x) else []
-        if maps and all(map(is_simple_linear, maps)) and not with_weights:
-            plain = self._attend(x._local, edge_index, edge_attr, size, None, hops, teleport)
-            return NodeTensor(plain, x._rows)
-        inputs = self._inputs(*as_pair(x))
-        if with_weights:  # Every rank returns all edges, so all ranks may as well work on them.
-            inputs.placement = None
-        edges = inputs.edges(edge_index, None, self.flow, size)
-        group, features = inputs.group, self._given_features(inputs, edges, edge_attr)
-        graph: Any
-        if streams := not with_weights and can_stream(edges, features):
-            graph = StreamedGraph(edges.topology, self.add_self_loops, features, self.fill_value)
-        else:
-            graph = attention_graph(edges, self.add_self_loops)
-            features = None if features is None else self._listed(inputs, edges, features)
-        value, source, target = self._project(inputs.x, inputs.x_dst, graph.num_targets)
-        att, edge_weight = self._score_weights(group, with_features=features is not None)
-        value, source, target = inputs.divided(value, source, target)
-        dropout = self.dropout if self.training else 0.0
-        with Agreement(group, inputs.name, defer=True) as agreement:
-            if not 0 <= dropout <= 1:
-                raise ValueError(
-                    f"dropout probability has to be between 0 and 1, but got {dropout}"
-                )
-            settings = (
-                self.add_self_loops,
-                self.negative_slope,
-                dropout,
-                bool(with_weights),
-                hops,
-                teleport,
-            )
-            agreement.require({"the settings": settings})
-            for role, part in (("the sources", value), ("the targets", target)):
-                agreement.require(part._facts(role) if isinstance(part, NodeTensor) else {})
+        graph: LayerGraph,
+        keys: tuple[str, ...],
+        att: Tensor,
+        edge_attr: Tensor | None,
+        returns_weights: bool | None,
+    ) -> list[Step]:
+        """The steps from the values and the keys on."""
+        attention = Attention(graph, att, self.negative_slope, self.add_self_loops)
+        attention.dropout = self.dropout if self.training else 0.0
+        attention.returns_weights = graph.on_all_ranks = bool(returns_weights)
+        if edge_attr is not None and self.lin_edge is not None:
+            attention.edge_attr, attention.edge_map = edge_attr, self.lin_edge.weight
+            attention.edge_att = getattr(self, "att_edge", None)
+            attention.fill_value = self.fill_value
+        steps: list[Step] = [Aggregate(attention, ("value", *keys), "value")]
+        if not self.concat and self.heads > 1:
+            mean = partial(_mean_of_heads, heads=self.heads)
+            steps += [RowMap(mean, ("value",), "value", saves=False)]
+        if self.res is not None and graph.target:
+            steps += [linear(self.res, graph.target, "residual"), add("value", "residual")]
+        return [*steps, *add_bias(self.bias, "value")]
 
-        (sources, own_value), (targets, own_target) = rows_of(value), rows_of(target)
-        keys = Keys(rows_of(source)[1], own_target, att, float(self.negative_slope))
-        if edge_weight is not None:
-            keys = keys._replace(features=None if streams else features, weight=edge_weight)
-        dtype = torch.promote_types(value.dtype, att.dtype)
-        attention = (StreamedAttention if streams else Attention)(
-            graph, sources, targets, keys, own_value, dropout, inputs.placement
-        )
-        out, alpha = attention.run(dtype, hops, teleport, bool(with_weights))
 
-        out = out.flatten(1) if self.concat or self.heads == 1 else out.mean(1)
-        out = NodeTensor(out, targets, value._history) if isinstance(value, NodeTensor) else out
-        if self.res is not None and inputs.x_dst is not None:
-            out = add_bias(out + transform(self.res, inputs.x_dst), self.bias)
-        elif hops and kernels.backend(own_value) is kernels.cpu:
-            out = add_bias(out, self.bias)
-        else:  # The caller may write to the result, but backward reads `out`.
-            out = out.clone() if self.bias is None else out + self.bias
-        if alpha is None:
-            return out
-        listed = torch.empty_like(alpha).index_put(
-            (listed_order(edges, self.add_self_loops),), alpha
-        )
-        return out, (torch.stack(listed_ends(edges, self.add_self_loops)).long(), listed.to(dtype))
+def _mean_of_heads(x: Tensor, heads: int) -> Tensor:
+    return x.unflatten(1, (heads, -1)).mean(1)
 
-    def _given_features(self, inputs: Inputs, edges: Edges, edge_attr: Any) -> Tensor | None:
-        if self.lin_edge is None:
-            return None
-        width, count = (
-            self.lin_edge.weight.size(-1) if edge_attr is not None else 0,
-            true_count(edges.topology),
-        )
-        return inputs.edge_values(
-            "edge_attr", edge_attr, [(count, width), *[(count,)] * (width == 1)]
-        )
 
-    def _listed(self, inputs: Inputs, edges: Edges, features: Tensor) -> Tensor:
-        """`[E, edge_dim]` in the order of the attention graph, those of added loops included."""
-        features = held(replicate_all([features], inputs.group)[0], edges.topology)
-        if self.add_self_loops:
-            index, features = remove_self_loops(torch.stack(edges.topology.ends()).long(), features)
-            features = add_self_loops(index, features, self.fill_value, min(edges.topology.size))[1]
-        features = features.index_select(0, listed_order(edges, self.add_self_loops))
-        return features.view(-1, self.lin_edge.weight.size(-1))
+def _scores(x: Tensor, att: Tensor) -> Tensor:
+    return (x.unflatten(1, att.shape[1:]) * att).sum(-1)
 
 
 class TPGATv2Conv(TPAttention, GATv2Conv, replaces=GATv2Conv):
@@ -180,8 +107,33 @@ class TPGATv2Conv(TPAttention, GATv2Conv, replaces=GATv2Conv):
 
     .. math:: x'_i = \sum_j \mathrm{softmax}_j(a^\top \mathrm{LeakyReLU}(W_l x_j + W_r x_i)) W_l x_j
 
-    Takes `x` of shape `[N, in_channels]`, or a pair for a bipartite graph. It stores nothing
-    wider than `[E, heads]`. On a `NodeTensor`, the ranks divide the heads, or else their channels.
+    That is one head, over the neighbours :math:`j` of node :math:`i`. The layer stores nothing
+    wider than `[E, heads]`.
+
+    Args:
+        in_channels: The width of the input, or a pair for sources and targets. With -1, it is
+            taken from the first call.
+        out_channels: The width of a head.
+        heads: Their number. It is fastest if the ranks divide it.
+        concat: With `False`, the heads are averaged.
+        negative_slope: That of the leaky ReLU.
+        dropout: The share of the attention weights that is dropped in training.
+        add_self_loops: Whether each node attends to itself.
+        edge_dim: The width of any `edge_attr`, whose linear map joins the sum in the ReLU.
+        fill_value: The features of the added self-loops: a value, or a reduction such as `"mean"`.
+        bias: Whether the maps and the output have a bias.
+        share_weights: Whether :math:`W_r` is :math:`W_l`.
+        residual: Whether to add a linear map of :math:`x_i`.
+
+    Shapes:
+        - **input:** `x` of `[N, in_channels]`, or a pair for a bipartite graph, `edge_index` of
+          `[2, E]`, any `edge_attr` of `[E, edge_dim]`
+        - **output:** `[targets, heads * out_channels]`. With `return_attention_weights`, also the
+          edges with their self-loops, and a weight for each of those and each head
+
+    Example:
+        >>> TPGATv2Conv(8, 4, heads=2)(torch.randn(3, 8), torch.tensor([[0, 1], [1, 2]])).shape
+        torch.Size([3, 8])
     """
 
     def forward(
@@ -191,27 +143,30 @@ class TPGATv2Conv(TPAttention, GATv2Conv, replaces=GATv2Conv):
         edge_attr: Tensor | None = None,
         return_attention_weights: bool | None = None,
     ) -> Any:
-        if as_pair(x)[1] is None:
-            raise ValueError(f"{type(self).__name__} needs features for the targets (got None)")
-        if edge_attr is not None and self.lin_edge is None:
-            raise ValueError(
-                f"{type(self).__name__} got 'edge_attr', but was built without 'edge_dim'"
-            )
-        if reason := self._attention_obstacle(x, edge_index, edge_attr, return_attention_weights):
-            return self._with_pyg(reason, x, edge_index, edge_attr, return_attention_weights)
-        return self._attend(x, edge_index, edge_attr, None, return_attention_weights)
+        return self._run_attention(x, edge_index, edge_attr, return_attention_weights)
 
     def _maps(self) -> tuple[Any, Any]:
         return self.lin_l, self.lin_r
 
-    def _keys(self, first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
-        return first, second
+    def _obstacle(self, x: Any, *arguments: Any) -> str | None:
+        name = type(self).__name__
+        if as_pair(x)[1] is None:
+            raise ValueError(f"{name} needs features for the targets (got None)")
+        if arguments[1:] and arguments[1] is not None and self.lin_edge is None:
+            raise ValueError(f"{name} got 'edge_attr', but was built without 'edge_dim'")
+        return super()._obstacle(x, *arguments)
 
-    def _score_weights(self, group: Group, with_features: bool) -> tuple[Tensor, Tensor | None]:
-        if not with_features:
-            return replicate_all([self.att], group)[0].squeeze(0), None
-        att, weight = replicate_all([self.att, self.lin_edge.weight], group)
-        return att.squeeze(0), weight.unflatten(0, (self.heads, -1))
+    def _lower(
+        self,
+        x: Any,
+        edge_index: Adj,
+        edge_attr: Tensor | None = None,
+        return_attention_weights: bool | None = None,
+    ) -> list[Step]:
+        graph = self._graph(x, edge_index)
+        steps, target = self._projections(graph)
+        keys = ("value", str(target))
+        return [*steps, *self._attend(graph, keys, self.att, edge_attr, return_attention_weights)]
 
 
 class TPGATConv(TPAttention, GATConv, replaces=GATConv):
@@ -220,7 +175,23 @@ class TPGATConv(TPAttention, GATConv, replaces=GATConv):
     .. math::
         x'_i = \sum_j \mathrm{softmax}_j(\mathrm{LeakyReLU}(a_s^\top W x_j + a_t^\top W x_i)) W x_j
 
-    Shapes, memory and the division among ranks are those of `TPGATv2Conv`.
+    That is one head, over the neighbours :math:`j` of node :math:`i`.
+
+    Args:
+        in_channels: The width of the input, or a pair for sources and targets. With -1, it is
+            taken from the first call.
+        out_channels: The width of a head.
+        heads: Their number. It is fastest if the ranks divide it.
+        **kwargs: As for `TPGATv2Conv`, apart from `share_weights`.
+
+    Shapes:
+        - **input:** `x` of `[N, in_channels]`, or a pair for a bipartite graph, `edge_index` of
+          `[2, E]`, any `edge_attr` of `[E, edge_dim]`
+        - **output:** as for `TPGATv2Conv`
+
+    Example:
+        >>> TPGATConv(8, 4, heads=2)(torch.randn(3, 8), torch.tensor([[0, 1], [1, 2]])).shape
+        torch.Size([3, 8])
     """
 
     def forward(
@@ -231,20 +202,24 @@ class TPGATConv(TPAttention, GATConv, replaces=GATConv):
         size: Size = None,
         return_attention_weights: bool | None = None,
     ) -> Any:
-        if reason := self._attention_obstacle(x, edge_index, edge_attr, return_attention_weights):
-            return self._with_pyg(reason, x, edge_index, edge_attr, size, return_attention_weights)
-        return self._attend(x, edge_index, edge_attr, size, return_attention_weights)
+        return self._run_attention(x, edge_index, edge_attr, size, return_attention_weights)
 
     def _maps(self) -> tuple[Any, Any]:
         return (self.lin_src, self.lin_dst) if self.lin is None else (self.lin, self.lin)
 
-    def _keys(self, first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
-        return (first * self.att_src).sum(-1, True), (second * self.att_dst).sum(-1, True)
-
-    def _score_weights(self, group: Group, with_features: bool) -> tuple[Tensor, Tensor | None]:
-        ones = self.att_src.new_ones(self.heads, 1)
-        if not with_features:
-            return ones, None
-        att, weight = replicate_all([self.att_edge, self.lin_edge.weight], group)
-        by_heads = weight.unflatten(0, (self.heads, -1))
-        return ones, (by_heads * att[0, :, :, None]).sum(1, keepdim=True)
+    def _lower(
+        self,
+        x: Any,
+        edge_index: Adj,
+        edge_attr: Tensor | None = None,
+        size: Size = None,
+        return_attention_weights: bool | None = None,
+    ) -> list[Step]:
+        graph = self._graph(x, edge_index, None, size)
+        steps, target = self._projections(graph)
+        steps += [RowMap(_scores, ("value",), "source", (self.att_src,))]
+        if target is not None:
+            steps += [RowMap(_scores, (target,), "target", (self.att_dst,))]
+        keys = ("source",) if target is None else ("source", "target")
+        ones = self.att_src.new_ones(1, self.heads, 1)  # Its score is GATv2's on one channel.
+        return [*steps, *self._attend(graph, keys, ones, edge_attr, return_attention_weights)]

@@ -1,32 +1,31 @@
-"""What all `TP*` layers share: when to leave a call to PyG's own code, and how."""
+"""`TPLayer`: a layer lowers itself to steps, or leaves the call to PyG's own code."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container
+from collections.abc import Callable, Sequence
 from functools import partial, wraps
-from typing import Any, ClassVar, TypeGuard
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 from torch.nn import Module
-from torch_geometric.nn import Linear, MessagePassing, aggr
+from torch_geometric.nn import MessagePassing, aggr
+from torch_geometric.typing import Adj, Size
 
 from .. import _compat
-from ..engine import ChunkedPropagator, Inputs
-from ..kernels import dense, readings
+from ..engine import ChunkedPropagator
+from ..engine.executor import Executor
+from ..engine.inputs import LayerGraph
+from ..engine.steps import Call, Step
+from ..kernels import readings
 from ..kernels.eager import eager
-from ..tensor import NodeTensor, group_of
+from ..tensor import NodeTensor, layout_like, layout_of, local_of
 from ..tensor.rules.call import leaves
 from . import fallback
 
 FEW_ROWS = 1 << 14
 SWAPS: dict[type, type] = {}  # From a PyG layer to ours.
 _STEPS = ("message", "aggregate", "message_and_aggregate", "update", "edge_update")
-_HOOKS = [
-    f"_{step}_forward_{when}hooks"
-    for step in ("propagate", "message", "aggregate", "message_and_aggregate", "edge_update")
-    for when in ("pre_", "")
-]
 _REDUCTIONS = {
     aggr.SumAggregation: "sum",
     aggr.MeanAggregation: "mean",
@@ -38,12 +37,15 @@ _REDUCTIONS = {
 class TPLayer(MessagePassing):
     """A mixin that stands before the PyG layer among a `TP*` layer's bases.
 
-    It adds no state that `__init__` must set, so `parallelize` need only change a module's class.
+    A subclass has PyG's `forward`, which calls `_run`, and `_lower`, which holds its maths. It adds
+    no state that `__init__` must set, so `parallelize` need only change a module's class.
     """
 
     propagator = ChunkedPropagator()
     _pyg: ClassVar[Any]
     _reductions: ClassVar[tuple[str, ...]] = ("sum",)
+    _joins_chains = True  # Whether a container may take its steps in place of calling it.
+    _executor: Callable[..., Executor] = Executor  # The planner gives its copies another.
 
     def __init_subclass__(cls, replaces: type | None = None, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -62,8 +64,40 @@ class TPLayer(MessagePassing):
     def _reduce(self) -> str | None:
         return _REDUCTIONS.get(type(self.aggr_module))
 
-    def _obstacle(self, features: Any) -> str | None:
-        """Why the kernels cannot stand in for PyG's message passing, if they cannot."""
+    def _lower(self, x: Any, *arguments: Any) -> list[Step]:
+        """The steps of a call of `forward`. Only the shape and the type of `x` count."""
+        raise NotImplementedError
+
+    def _graph(
+        self, x: Any, edge_index: Adj, edge_weight: Tensor | None = None, size: Size = None
+    ) -> LayerGraph:
+        source, target = as_pair(x)
+        name = None if target is None else "x" if target is source else "x_dst"
+        arguments = (edge_index, edge_weight, self.flow, size)
+        return LayerGraph(type(self).__name__, self.propagator, *arguments, name, self)
+
+    def _run(self, x: Any, *arguments: Any) -> Tensor:
+        if reason := self._obstacle(x, *arguments):
+            return self._with_pyg(reason, x, *arguments)
+        return self._execute(self._lower(x, *arguments), x)
+
+    def _execute(self, steps: Sequence[Step], x: Any, **others: Tensor) -> Tensor:
+        source, target = as_pair(x)
+        values = {"x": source, **others}
+        if target is not None and target is not source:
+            values["x_dst"] = target
+        is_small = all(map(_is_small, values.values()))
+        if is_small := is_small and not any(isinstance(step, Call) for step in steps):
+            values = {name: local_of(value) for name, value in values.items()}
+        executor = self._executor(values)
+        executor.add(steps)
+        out = executor.result()
+        if not is_small:
+            return out
+        return NodeTensor(out, layout_like(layout_of(source).group, len(out), target, source))
+
+    def _obstacle(self, x: Any, *arguments: Any) -> str | None:
+        """Why steps cannot stand in for PyG's message passing in this call, if they cannot."""
         for step in _STEPS:
             if step in self.__dict__ or getattr(type(self), step) is not getattr(self._pyg, step):
                 return f"its own '{step}'"
@@ -75,27 +109,20 @@ class TPLayer(MessagePassing):
         if _compat.is_transforming() or torch.jit.is_tracing() or torch.compiler.is_exporting():
             return "a trace, an export or a torch.func transform"
         aggregation = self.aggr_module
-        hooked = aggregation is not None and (
-            aggregation._forward_hooks or aggregation._forward_pre_hooks
-        )
-        if hooked or any(getattr(self, hooks) for hooks in _HOOKS):
+        is_hooked = aggregation is not None and _compat.has_forward_hooks(aggregation)
+        if is_hooked or _compat.has_message_hooks(self):
             return "message passing hooks"
         if self._reduce not in self._reductions:
             return f"aggr={self.aggr!r}"
-        if isinstance(features, tuple | list) and self.flow != "source_to_target":
+        if isinstance(x, tuple | list) and self.flow != "source_to_target":
             return "a pair of features with flow='target_to_source'"
-        for x in leaves(features):
-            if (
-                isinstance(x, Tensor)
-                and (x.dim() != 2 or self.node_dim not in (0, -2))
-                and x.is_floating_point()
-            ):
-                return f"features of shape {list(x.shape)} with node_dim={self.node_dim}"
+        for side in leaves(x):
+            is_other = isinstance(side, Tensor) and (
+                side.dim() != 2 or self.node_dim not in (0, -2)
+            )
+            if is_other and side.is_floating_point():
+                return f"features of shape {list(side.shape)} with node_dim={self.node_dim}"
         return None
-
-    def _inputs(self, x: Tensor, x_dst: Tensor | None) -> Inputs:
-        parameters = [] if group_of(x, x_dst).size == 1 else fallback.whole_parameters(self)
-        return Inputs(type(self).__name__, x, x_dst, parameters)
 
     def _with_pyg(self, reason: str, *args: Any) -> Any:
         run = partial(self._pyg.forward, self, *fallback.gather_for(self, reason, args))
@@ -118,7 +145,7 @@ def _reading_once(forward: Callable[..., Any]) -> Callable[..., Any]:
 def _first_rows(value: Any) -> Any:
     """The stored rows of a tensor, or of the first in a pair. `None` for anything else."""
     x = value[0] if isinstance(value, tuple | list) and value else value
-    return x._local if isinstance(x, NodeTensor) else x if isinstance(x, Tensor) else None
+    return local_of(x) if isinstance(x, Tensor) else None
 
 
 def _defines_propagate(holder: Any) -> bool:
@@ -129,12 +156,12 @@ def _defines_propagate(holder: Any) -> bool:
     return found is not None and not generated and function is not MessagePassing.propagate
 
 
-def swap_layers(model: Module) -> None:
+def swap_layers(model: Module, watches: bool = True) -> None:
     """Only PyG's own classes are swapped: a subclass may have changed anything."""
     for module in model.modules():
         if type(module) in SWAPS:
             module.__class__ = SWAPS[type(module)]
-        elif isinstance(module, MessagePassing) and not isinstance(module, TPLayer):
+        elif watches and isinstance(module, MessagePassing) and not isinstance(module, TPLayer):
             fallback.watch(module)
 
 
@@ -143,71 +170,7 @@ def as_pair(x: Any) -> tuple[Any, Any]:
     return (x[0], x[1]) if isinstance(x, tuple | list) else (x, x)
 
 
-def is_small(x: Any) -> TypeGuard[NodeTensor]:
+def _is_small(x: Tensor) -> bool:
     """Whether `x` is all here, and so short that dispatch would cost as much as the work."""
-    rows = x._rows if isinstance(x, NodeTensor) else None
+    rows = layout_of(x) if isinstance(x, NodeTensor) else None
     return rows is not None and rows.group.size == 1 and rows.total < FEW_ROWS and not rows.budget
-
-
-def has_hooks(module: Module) -> bool:
-    """Lazy modules have one until their first call."""
-    own = (
-        module._forward_pre_hooks,
-        module._forward_hooks,
-        module._backward_pre_hooks,
-        module._backward_hooks,
-    )
-    return (
-        any(own)
-        or "forward" in vars(module)
-        or bool(torch.nn.modules.module._has_any_global_hook())
-    )
-
-
-def is_simple_linear(lin: Module) -> bool:
-    """Whether calling `lin` is `F.linear` and nothing else."""
-    return type(lin) in (Linear, torch.nn.Linear) and not has_hooks(lin)
-
-
-def transform(lin: Any, x: Tensor) -> Tensor:
-    """`lin(x)`."""
-    return dense.linear(x, lin.weight, lin.bias) if is_simple_linear(lin) else lin(x)
-
-
-def autocast_dtype(x: Tensor) -> torch.dtype | None:
-    """The half type that autocast would give a linear map of `x`, if any."""
-    device = x.device.type
-    if x.dtype == torch.float64 or not torch.is_autocast_enabled(device):
-        return None
-    return torch.get_autocast_dtype(device)
-
-
-def can_reorder(
-    lin: Module, x: Tensor, weights: torch.dtype | None, autocasts: Container[torch.dtype] = ()
-) -> bool:
-    """Whether `lin` may change places with a propagation, which is cheaper on the narrower side.
-
-    Half types could overflow in between. `autocasts` are those that the caller can deal with.
-    """
-    half, dtype = autocast_dtype(x), x.dtype
-    return (
-        is_simple_linear(lin)
-        and x.layout == torch.strided
-        and (half is None or half in autocasts)
-        and (dtype in (torch.float32, torch.float64) or dtype == half == torch.bfloat16)
-        and torch.promote_types(dtype, weights or dtype) == dtype
-    )
-
-
-def with_late_bias(out: Tensor, lin: Any) -> Tensor:
-    """Ends a `lin` whose weight was applied before the propagation that gave `out`."""
-    if (half := autocast_dtype(out)) is None:
-        return add_bias(out, lin.bias)
-    return add_bias(out.to(half), None if lin.bias is None else lin.bias.to(half))
-
-
-def add_bias(out: Tensor, bias: Tensor | None) -> Tensor:
-    """For an `out` that nothing else refers to."""
-    if bias is None:
-        return out
-    return out.add_(bias) if out.dtype == bias.dtype else out + bias

@@ -3,22 +3,49 @@
 from __future__ import annotations
 
 import warnings
+from typing import Any
 
 from torch import Tensor
 
 from .. import _compat
+from ..engine.inputs import LayerGraph
+from ..engine.shards import Shard
+from ..engine.sums import normalized, summed
 from ..graph import Edges, Operator
 from ..kernels import readings
+
+
+def cached_operator(layer: Any, graph: LayerGraph, improved: bool = False) -> Operator:
+    """The operator of a layer with GCN's options: `normalize`, `add_self_loops` and `cached`."""
+    if not layer.normalize:
+        return summed(graph)
+    cache = layer._cached_adj_t if layer._cached_edge_index is None else layer._cached_edge_index
+    if cache is not None and not isinstance(cache, CachedGraph):  # PyG's code filled it.
+        graph.edge_index, graph.edge_weight = cache if isinstance(cache, tuple) else (cache, None)
+        return summed(graph)
+    is_placed = graph.placement is not None or isinstance(graph.edges.topology, Shard)
+    if cache is not None and (is_placed or not cache.is_replaced_by(graph.edges)):
+        cache.warn_if_other(graph.name, graph.edges)
+        return cache.operator
+    operator = normalized(graph, improved, layer.add_self_loops)
+    if layer.cached:
+        layer._cached_edge_index = CachedGraph(operator, graph.edges, is_placed)
+    return operator
 
 
 class CachedGraph:
     """Stands in PyG's `_cached_edge_index`, so PyG's code can reset it and read it as a pair."""
 
-    placed = False  # Whether it is of a graph under a `Placement`.
+    placed = False  # Whether it is of a graph that only some ranks hold, or that they divide.
 
     def __init__(self, operator: Operator, edges: Edges, placed: bool) -> None:
         self.operator, self.placed = operator, placed
         self.source: tuple[str, str] | None = _identity(edges)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """A copy of the layer drops a shard, which is of no use without the other ranks'."""
+        is_shard = isinstance(self.operator.topology, Shard)
+        return (type(None), ()) if is_shard else super().__reduce_ex__(protocol)
 
     def __getitem__(self, position: int) -> Tensor:
         if self.placed:

@@ -1,8 +1,11 @@
-"""Layers on GCN's normalised operator: SGConv, APPNP, GCN2Conv and LGConv."""
+"""Layers on GCN's normalised operator: SGConv, APPNP, GCN2Conv and LGConv.
+
+In the formulas, :math:`\\hat{A}` is that operator: see `TPGCNConv`.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,42 +13,60 @@ from torch import Tensor
 from torch_geometric.nn import APPNP, GCN2Conv, LGConv, SGConv
 from torch_geometric.typing import Adj
 
-from ..graph import Operator
-from ..graph.normalization import sum_operator
-from ..kernels import dense
-from ..storage.linear import linear
-from ..tensor import NodeTensor, group_of
-from ..tensor.rules.local import row_wise
-from ..tensor.rules.random import dropout_from, shared_key
-from .base import TPLayer, can_reorder, transform, with_late_bias
-from .gcn import normalized
+from ..engine.steps import Aggregate, RowMap, Step, add, linear
+from ..engine.sums import Sum, normalized, summed
+from ..storage.linear import linear as linear_rows
+from ..tensor import NodeTensor
+from .base import TPLayer
+from .cache import cached_operator
 
 
 class TPSGConv(TPLayer, SGConv, replaces=SGConv):
-    r"""PyG's `SGConv` (Wu et al., 2019): :math:`\hat{A}^K X \Theta`.
+    r"""PyG's `SGConv` (Wu et al., 2019), with its arguments and its `state_dict`.
 
-    All `K` hops run on each rank's columns, between two changes of layout.
+    .. math:: X' = \hat{A}^K X \Theta + b
+
+    :math:`\hat{A}` is GCN's normalised adjacency matrix. Under `tensor`, all hops run between two
+    exchanges.
+
+    Args:
+        in_channels: The width of the input, or -1 to take it from the first call.
+        out_channels: The width of the output.
+        K: The number of hops.
+        cached: Whether to keep the first :math:`\hat{A}^K X`, whatever later calls bring.
+        add_self_loops: Whether :math:`\hat{A}` has self-loops.
+        bias: Whether to add :math:`b`.
+
+    Shapes:
+        - **input:** `x` of `[N, in_channels]`, `edge_index` of `[2, E]`, any `edge_weight` of `[E]`
+        - **output:** `[N, out_channels]`
+
+    Example:
+        >>> TPSGConv(8, 4, K=2)(torch.randn(3, 8), torch.tensor([[0, 1], [1, 2]])).shape
+        torch.Size([3, 4])
     """
 
     _cached_x: Tensor | None
+
+    @property
+    def _joins_chains(self) -> bool:  # type: ignore[override]
+        return not self.cached
 
     def forward(self, x: Tensor, edge_index: Adj, edge_weight: Tensor | None = None) -> Tensor:
         if isinstance(self._cached_x, NodeTensor) and not isinstance(x, NodeTensor):
             self._cached_x = None  # A call on plain tensors must not communicate.
         if self._cached_x is not None:
-            return transform(self.lin, self._cached_x.detach())
-        if reason := self._obstacle(x):
-            return self._with_pyg(reason, x, edge_index, edge_weight)
-        inputs = self._inputs(x, x)
-        edges = inputs.edges(edge_index, edge_weight, self.flow)
-        hops = [inputs.normalized(edges, False, self.add_self_loops)] * self.K
-        narrows = self.K > 0 and not self.cached and self.out_channels < x.size(1)
-        if narrows and can_reorder(self.lin, x, edges.dtype, autocasts=[torch.bfloat16]):
-            out = self.propagator._multiply(hops, dense.linear(x, self.lin.weight))
-            return with_late_bias(out, self.lin)
-        x = self.propagator._multiply(hops, x)
-        self._cached_x = x.detach() if self.cached and self.K > 0 else None
-        return transform(self.lin, x)
+            return self._execute([linear(self.lin)], self._cached_x.detach())
+        if not (self.cached and self.K) or self._obstacle(x):
+            return self._run(x, edge_index, edge_weight)
+        x = self._execute(self._lower(x, edge_index, edge_weight)[:1], x)
+        self._cached_x = x.detach()
+        return self._execute([linear(self.lin)], x)
+
+    def _lower(self, x: Tensor, edge_index: Adj, edge_weight: Tensor | None = None) -> list[Step]:
+        matrix = partial(normalized, add_self_loops=self.add_self_loops)
+        hops = Aggregate(Sum(self._graph(x, edge_index, edge_weight), matrix), hops=self.K)
+        return [hops, linear(self.lin)]
 
     def __getstate__(self) -> dict[str, Any]:
         """Leaves out cached rows, so that one rank can save the model on its own."""
@@ -54,81 +75,124 @@ class TPSGConv(TPLayer, SGConv, replaces=SGConv):
 
 
 class TPAPPNP(TPLayer, APPNP, replaces=APPNP):
-    r"""PyG's `APPNP` (Gasteiger et al., 2019).
+    r"""PyG's `APPNP` (Gasteiger et al., 2019), with its arguments.
 
-    .. math:: Z_k = (1 - \alpha) \hat{A} Z_{k-1} + \alpha X
+    .. math:: Z_k = (1 - \alpha) \hat{A} Z_{k-1} + \alpha X, \quad Z_0 = X, \quad X' = Z_K
 
-    All `K` hops run on each rank's columns, between two changes of layout.
+    :math:`\hat{A}` is GCN's normalised adjacency matrix. Under `tensor`, all hops run between two
+    exchanges.
+
+    Args:
+        K: The number of hops.
+        alpha: The share of the input in each hop.
+        dropout: The share of the edges that each hop drops in training.
+        cached: Whether to keep the first graph. A graph is prepared only once either way.
+        add_self_loops: Whether :math:`\hat{A}` has self-loops.
+        normalize: Whether to divide by the degrees.
+
+    Shapes:
+        - **input:** `x` of `[N, F]`, `edge_index` of `[2, E]`, any `edge_weight` of `[E]`
+        - **output:** `[N, F]`
+
+    Example:
+        >>> TPAPPNP(10, 0.1)(torch.randn(3, 8), torch.tensor([[0, 1], [1, 2]])).shape
+        torch.Size([3, 8])
     """
 
     def forward(self, x: Tensor, edge_index: Adj, edge_weight: Tensor | None = None) -> Tensor:
-        if reason := self._obstacle(x):
-            return self._with_pyg(reason, x, edge_index, edge_weight)
-        operator = normalized(self, x, edge_index, edge_weight)
-        dropping = self.dropout > 0 and self.training
-        hops = list(self._thinned(operator, x)) if dropping else [operator] * self.K
-        return self.propagator._multiply(hops, x, self.alpha)
+        return self._run(x, edge_index, edge_weight)
 
-    def _thinned(self, operator: Operator, x: Tensor) -> Iterator[Operator]:
-        """As in PyG, each hop drops edges from what the hop before it left."""
-        if self.dropout > 1:
-            raise ValueError(
-                f"dropout probability has to be between 0 and 1, but got {self.dropout}"
-            )
-        operator = operator.explicit()
-        for _ in range(self.K):
-            key, values, loops = shared_key(group_of(x)), operator.values, operator.diagonal
-            assert values is not None
-            operator = operator.changed(
-                values=dropout_from(values, self.dropout, key, 0),
-                diagonal=None
-                if loops is None
-                else dropout_from(loops, self.dropout, key, len(values)),
-            )
-            yield operator
+    def _lower(self, x: Tensor, edge_index: Adj, edge_weight: Tensor | None = None) -> list[Step]:
+        graph, dropout = self._graph(x, edge_index, edge_weight), max(0, self.dropout)
+        reduction = Sum(graph, partial(cached_operator, self), dropout * self.training)
+        return [Aggregate(reduction, hops=self.K, teleport=self.alpha)]
 
 
 class TPGCN2Conv(TPLayer, GCN2Conv, replaces=GCN2Conv):
-    r"""PyG's `GCN2Conv` (Chen et al., 2020).
+    r"""PyG's `GCN2Conv` (Chen et al., 2020), with its arguments and its `state_dict`.
 
     .. math:: X' = ((1 - \alpha) \hat{A} X + \alpha X_0) ((1 - \beta) I + \beta \Theta)
+
+    :math:`\hat{A}` is GCN's normalised adjacency matrix, and :math:`X_0` the model's first
+    representation.
+
+    Args:
+        channels: The width of the input and of the output.
+        alpha: The share of :math:`X_0`.
+        theta: With `layer`, it gives :math:`\beta = \log(\theta / \ell + 1)`. Otherwise that is 1.
+        layer: The layer's number :math:`\ell`.
+        shared_weights: With `False`, :math:`X_0` has a :math:`\Theta` of its own.
+        cached: Whether to keep the first graph. A graph is prepared only once either way.
+        add_self_loops: Whether :math:`\hat{A}` has self-loops.
+        normalize: Whether to divide by the degrees.
+
+    Shapes:
+        - **input:** `x` and `x_0` of `[N, channels]`, `edge_index` of `[2, E]`, any `edge_weight`
+          of `[E]`
+        - **output:** `[N, channels]`
+
+    Example:
+        >>> x = torch.randn(3, 8)
+        >>> TPGCN2Conv(8, 0.1)(x, x, torch.tensor([[0, 1], [1, 2]])).shape
+        torch.Size([3, 8])
     """
+
+    _joins_chains = False
 
     def forward(
         self, x: Tensor, x_0: Tensor, edge_index: Adj, edge_weight: Tensor | None = None
     ) -> Tensor:
         if reason := self._obstacle(x):
             return self._with_pyg(reason, x, x_0, edge_index, edge_weight)
-        out = self.propagator._multiply([normalized(self, x, edge_index, edge_weight)], x)
         x_0 = x_0 if x_0.size(0) == x.size(0) else x_0[: x.size(0)]
-        if self.weight2 is None:
-            return self._mapped(
-                torch.add(out.mul_(1 - self.alpha), x_0, alpha=self.alpha), self.weight1, 1
-            )
-        return self._mapped(out, self.weight1, 1 - self.alpha) + self._mapped(
-            x_0, self.weight2, self.alpha
-        )
+        return self._execute(self._lower(x, edge_index, edge_weight), x, x_0=x_0)
 
-    def _mapped(self, x: Tensor, weight: Tensor, factor: float) -> Tensor:
-        return row_wise(_partly_linear, [x], weight, self.beta, factor)
+    def _lower(self, x: Tensor, edge_index: Adj, edge_weight: Tensor | None = None) -> list[Step]:
+        graph = self._graph(x, edge_index, edge_weight)
+        propagation = Aggregate(Sum(graph, partial(cached_operator, self)))
+
+        def mapped(name: str, weight: Tensor, factor: float) -> RowMap:
+            run = partial(_partly_linear, share=self.beta, factor=factor)
+            return RowMap(run, (name,), name, (weight,))
+
+        if self.weight2 is None:
+            mixed = RowMap(partial(_mixed, alpha=self.alpha), ("x", "x_0"), saves=False)
+            return [propagation, mixed, mapped("x", self.weight1, 1)]
+        maps = [mapped("x", self.weight1, 1 - self.alpha), mapped("x_0", self.weight2, self.alpha)]
+        return [propagation, *maps, add("x", "x_0")]
+
+
+def _mixed(x: Tensor, x_0: Tensor, alpha: float) -> Tensor:
+    return x.lerp(x_0, alpha) if x.dtype == x_0.dtype else (1 - alpha) * x + alpha * x_0
 
 
 def _partly_linear(x: Tensor, weight: Tensor, share: float, factor: float) -> Tensor:
     identity = torch.eye(len(weight), dtype=weight.dtype, device=weight.device)
-    return linear(x, factor * identity.lerp(weight.t(), share))
+    return linear_rows(x, factor * identity.lerp(weight.t(), share))
 
 
 class TPLGConv(TPLayer, LGConv, replaces=LGConv):
-    r"""PyG's `LGConv` (He et al., 2020): :math:`D^{-1/2} A D^{-1/2} X`, on each rank's columns."""
+    r"""PyG's `LGConv` (He et al., 2020), with its arguments.
+
+    .. math:: X' = D^{-1/2} A D^{-1/2} X
+
+    :math:`A` is the adjacency matrix without added self-loops, and :math:`D` its degrees.
+
+    Args:
+        normalize: Whether to divide by the degrees.
+
+    Shapes:
+        - **input:** `x` of `[N, F]`, `edge_index` of `[2, E]`, any `edge_weight` of `[E]`
+        - **output:** `[N, F]`
+
+    Example:
+        >>> TPLGConv()(torch.randn(3, 8), torch.tensor([[0, 1], [1, 2]])).shape
+        torch.Size([3, 8])
+    """
 
     def forward(self, x: Tensor, edge_index: Adj, edge_weight: Tensor | None = None) -> Tensor:
-        if reason := self._obstacle(x):
-            return self._with_pyg(reason, x, edge_index, edge_weight)
-        inputs = self._inputs(x, x)
-        edges = inputs.edges(edge_index, edge_weight, self.flow)
-        operator = (
-            inputs.normalized(edges, False, False)
-            if self.normalize
-            else sum_operator(edges, x.dtype)
-        )
-        return self.propagator._multiply([operator], x)
+        return self._run(x, edge_index, edge_weight)
+
+    def _lower(self, x: Tensor, edge_index: Adj, edge_weight: Tensor | None = None) -> list[Step]:
+        matrix = partial(normalized, add_self_loops=False) if self.normalize else summed
+        return [Aggregate(Sum(self._graph(x, edge_index, edge_weight), matrix))]

@@ -9,22 +9,19 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import Module
-from torch.nn.parameter import is_lazy
 from torch_geometric.nn import MessagePassing
 
 from .. import _compat
 from ..distributed import collectives
 from ..distributed.agreement import Agreement, close_on_all_ranks
+from ..engine.inputs import whole_parameters
 from ..graph.forms import is_matrix
 from ..kernels.digest import digest
 from ..kernels.eager import eager
 from ..tensor import NodeTensor, group_of, layout_like
+from ..tensor.access import gathered
 from ..tensor.equality import equal_on_all_ranks
 from ..tensor.rules.call import leaves, map_tensors
-
-
-def whole_parameters(layer: Module) -> list[Tensor]:
-    return [p for p in layer.parameters() if not is_lazy(p) and not isinstance(p, NodeTensor)]
 
 
 def gather_for(layer: Module, reason: str, arguments: Any) -> Any:
@@ -45,7 +42,7 @@ def gather_for(layer: Module, reason: str, arguments: Any) -> Any:
         equal_on_all_ranks(name, whole_parameters(layer), group)
 
     def convert(x: Tensor) -> Tensor:
-        x = x._gather(name) if isinstance(x, NodeTensor) else x
+        x = gathered(x, name)
         # With int32 ids, PyG's gradients are wrong on torch 2.13, whose `gather` misreads them.
         return x.long() if _is_graph(x) and x.dtype == torch.int32 and not is_matrix(x) else x
 

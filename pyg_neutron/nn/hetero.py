@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from functools import reduce
+from functools import cache, partial, reduce
 from types import SimpleNamespace
 from typing import Any
 
@@ -13,74 +13,105 @@ from torch_geometric.nn import HeteroConv, RGCNConv
 from torch_geometric.typing import Adj, SparseTensor
 
 from ..distributed.agreement import Agreement
-from ..engine.placed import held, true_count
-from ..graph.relations import check_types, relation_operator
+from ..engine.inputs import LayerGraph
+from ..engine.steps import Aggregate, RowMap, Step, add, add_bias
+from ..engine.sums import Sum
+from ..graph import Operator
+from ..graph.relations import check_range, check_types, relation_operator
 from ..storage.linear import linear
-from ..tensor.equality import equal_on_all_ranks
-from ..tensor.rules.gathering import whole_of
-from ..tensor.rules.local import row_wise
-from .base import SWAPS, TPLayer, add_bias, as_pair
+from ..tensor import local_of
+from .base import SWAPS, TPLayer, as_pair
 
 # Relations are transformed and propagated together, up to this many elements of messages.
 MESSAGES = 1 << 26
 
 
 class TPRGCNConv(TPLayer, RGCNConv, replaces=RGCNConv):
-    r"""PyG's `RGCNConv` (Schlichtkrull et al., 2018), with bases or blocks.
+    r"""PyG's `RGCNConv` (Schlichtkrull et al., 2018), with its arguments and its `state_dict`.
 
-    .. math:: x'_i = \Theta_{root} x_i + \sum_r \mathrm{aggr}_{j \in N_r(i)} \Theta_r x_j
+    .. math:: x'_i = \Theta_{root} x_i + \sum_r \mathrm{aggr}_{j \in N_r(i)} \Theta_r x_j + b
 
-    Each rank transforms its rows for many relations at once, and one P task sums over them all.
-    Mean and sum run across ranks.
+    Each node is transformed for many relations :math:`r` at once, and one P task sums over them.
+
+    Args:
+        in_channels: The width of the input, or a pair for sources and targets. Without features,
+            the number of nodes.
+        out_channels: The width of the output.
+        num_relations: How many types of edge there are.
+        num_bases: If given, each :math:`\Theta_r` is a mix of so many matrices.
+        num_blocks: If given, each is block-diagonal.
+        aggr: `"mean"` and `"sum"` are divided among the ranks.
+        root_weight: Whether to add :math:`\Theta_{root} x_i`.
+        bias: Whether to add :math:`b`.
+
+    Shapes:
+        - **input:** `x` of `[N, in_channels]`, node ids, `None` or a pair, `edge_index` of
+          `[2, E]`, `edge_type` of `[E]`
+        - **output:** `[targets, out_channels]`
+
+    Example:
+        >>> index, types = torch.tensor([[0, 1], [1, 2]]), torch.tensor([0, 1])
+        >>> TPRGCNConv(8, 4, 2)(torch.randn(3, 8), index, types).shape
+        torch.Size([3, 4])
     """
 
     _reductions = ("sum", "mean")
 
     def forward(self, x: Any, edge_index: Adj, edge_type: Tensor | None = None) -> Tensor:
-        source, target = as_pair(x)
-        features = [
-            part for part in (source, target) if part is not None and part.is_floating_point()
-        ]
-        reason = self._obstacle(x)
-        if isinstance(edge_index, Tensor) and edge_index.layout != torch.strided:
-            raise ValueError(f"{type(self).__name__} takes an 'edge_index' or a SparseTensor")
-        if not reason and (len(features) == 1 or (self.num_blocks and not features)):
-            reason = "node ids together with features or blocks"
-        if reason:
+        if reason := self._obstacle(x, edge_index):
             return self._with_pyg(reason, x, edge_index, edge_type)
+        source, target = as_pair(x)
         if source is None:
             source = torch.arange(self.in_channels_l, device=self.weight.device)
-        target = source if target is None else target
+        x = (source, source if target is None else target)
+        return self._execute(self._lower(x, edge_index, edge_type), x)
 
-        inputs = self._inputs(source, target)
-        if isinstance(edge_index, SparseTensor):
-            edge_type = edge_index.storage.value()
-        edges = inputs.edges(edge_index, None, self.flow, ids=not features)
-        types = whole_of(edge_type, inputs.name)
-        with Agreement(inputs.group, inputs.name, defer=True):
-            check_types(types, true_count(edges.topology), self.num_relations)
-        if not equal_on_all_ranks(inputs.name, [types], inputs.group):
-            raise ValueError(
-                f"{inputs.name}: the ranks differ in 'edge_type'. Seed the ranks alike"
-            )
+    def _obstacle(self, x: Any, *arguments: Any) -> str | None:
+        if isinstance(arguments[0], Tensor) and arguments[0].layout != torch.strided:
+            raise ValueError(f"{type(self).__name__} takes an 'edge_index' or a SparseTensor")
+        features = [side for side in as_pair(x) if side is not None and side.is_floating_point()]
+        is_mixed = len(features) == 1 or (self.num_blocks and not features)
+        reason = super()._obstacle(x)
+        return reason or ("node ids together with features or blocks" if is_mixed else None)
 
-        out, types = None, held(types, edges.topology)
-        step = max(1, MESSAGES // max(1, source.size(0) * self.out_channels))
-        for first in range(0, self.num_relations, step):
-            relations = range(first, min(first + step, self.num_relations))
-            messages = row_wise(self._messages, [source], self.weight, self.comp, relations)
-            messages = messages.view(source.size(0) * len(relations), self.out_channels)
-            operator = relation_operator(edges, types, relations, self._reduce == "mean")
-            part = self.propagator._multiply([operator], inputs.divided(messages)[0], like=target)
-            out = part if out is None else out.add_(part)
-        assert out is not None
-        out = out.to(torch.promote_types(out.dtype, torch.get_default_dtype()))  # As PyG's sum is.
+    def _lower(self, x: Any, edge_index: Adj, edge_type: Tensor | None = None) -> list[Step]:
+        graph = self._graph(x, edge_index)
+        graph.takes_ids, graph.ignores_values = not as_pair(x)[0].is_floating_point(), True
+        edge_type = (
+            edge_index.storage.value() if isinstance(edge_index, SparseTensor) else edge_type
+        )
+
+        @cache
+        def types(graph: LayerGraph) -> Tensor:
+            count = graph.edges.topology.total_edges
+            with Agreement(graph.group, graph.name, defer=True):
+                given = check_types(edge_type, count)
+                check_range(local_of(given), self.num_relations)
+            return graph.on_edges("edge_type", given)
+
+        def matrix(relations: range, graph: LayerGraph) -> Operator:
+            return relation_operator(graph.edges, types(graph), relations, self._reduce == "mean")
+
+        steps: list[Step] = []
+        weights = (self.weight,) if self.comp is None else (self.weight, self.comp)
+        count = max(1, MESSAGES // max(1, len(as_pair(x)[0]) * self.out_channels))
+        for first in range(0, self.num_relations, count):
+            relations, name = range(self.num_relations)[first:][:count], f"sum {first}"
+            reduction = Sum(graph, partial(matrix, relations), relations=len(relations))
+            steps += [RowMap(partial(self._messages, relations), ("x",), name, weights)]
+            steps += [Aggregate(reduction, (name,), name), *[add("sum 0", name)] * (first > 0)]
+        steps += [RowMap(_in_default_dtype, ("sum 0",), "out", saves=False)]
         if self.root is not None:
-            out = add_bias(out, row_wise(_times, [target], self.root))
-        return add_bias(out, self.bias)
+            steps += [
+                RowMap(_times, (str(graph.target),), "root", (self.root,)),
+                add("out", "root"),
+            ]
+        return [*steps, *add_bias(self.bias, "out")]
 
-    def _messages(self, x: Tensor, weight: Tensor, comp: Tensor | None, relations: range) -> Tensor:
-        """What `x` sends under each of the `relations`, side by side."""
+    def _messages(
+        self, relations: range, x: Tensor, weight: Tensor, comp: Tensor | None = None
+    ) -> Tensor:
+        """What `x` sends under each of the `relations`, as `[nodes, relations, out_channels]`."""
         chosen = slice(relations.start, relations.stop)
         if comp is not None:
             weight = torch.tensordot(comp[chosen], weight, 1)
@@ -88,7 +119,13 @@ class TPRGCNConv(TPLayer, RGCNConv, replaces=RGCNConv):
             weight = torch.stack([torch.block_diag(*blocks) for blocks in weight[chosen]])
         else:
             weight = weight[chosen]
-        return _times(x, weight.transpose(0, 1).flatten(1))
+        messages = _times(x, weight.transpose(0, 1).flatten(1))
+        return messages.unflatten(1, (len(relations), self.out_channels))
+
+
+def _in_default_dtype(x: Tensor) -> Tensor:
+    """PyG's sum over the relations begins with zeros of that type."""
+    return x.to(torch.promote_types(x.dtype, torch.get_default_dtype()))
 
 
 def _times(x: Tensor, weight: Tensor) -> Tensor:

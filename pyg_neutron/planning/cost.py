@@ -3,20 +3,22 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import groupby, product
 from typing import NamedTuple
 
 from ..distributed.placement import Placement
-from ..engine.propagator import CHUNKS, SMALL
-from ..nn.constant import COLUMNS
-from ..nn.decoupled.blocks import BLOCK_ROWS
+from ..engine.blocks import BLOCK_ROWS
+from ..engine.inputs import chunks_for
+from ..engine.reuse import COLUMNS
+from .division import Division
 from .hardware import BACKWARD, Hardware, attention_bytes, sparse_bytes
 from .recorder import Sparse, Stage, Step
+from .traffic import Traffic, row_groups_for, shares_heads, traffic_of, workers_of
 from .workload import Workload
 
 CALL = 6e-5  # Seconds that Python takes to start an operation.
-STEP_MESSAGES, TASK_MESSAGES = 5, 4  # Small ones: in a step, and for each P task of a placement.
+MESSAGES = 5  # Small ones, in a step.
 ONE_WAY = 0.2  # What a CPU spends on bytes that only leave or arrive, as a share of an exchange.
 DROPPING = 0.15  # What a CPU spends to leave out rows of zeros, as a share of the product.
 WAITING = 1.1  # Tasks end when their slowest rank does, and run between others, on cold caches.
@@ -31,19 +33,32 @@ class Load(NamedTuple):
     sent: int  # Bytes.
 
 
+class Grid(NamedTuple):
+    """`rows` or `grid`."""
+
+    row_groups: int
+    division: Callable[[Sparse, int], Division]  # Of a task's graph into so many shards.
+
+
 class Epoch:
-    """Plays the recorded steps on `size` ranks. `None` is the placement of `tensor`."""
+    """Plays the recorded steps on `size` ranks. Without a placement or a grid, it is `tensor`."""
 
     def __init__(
-        self, work: Workload, hardware: Hardware, size: int, placement: Placement | None
+        self,
+        work: Workload,
+        hardware: Hardware,
+        size: int,
+        placement: Placement | None,
+        grid: Grid | None = None,
     ) -> None:
         self.work, self.hardware, self.size, self.placement = work, hardware, size, placement
+        self.grid = grid
         self.chunks = placement.num_chunks if placement and placement.pipeline else 1
         self.free, self.busy, self.sent, self.peak, self.saved = ([0.0] * size for _ in range(5))
-        self.lasting = [0.0 if placement else float(work.graph)] * size
+        self.lasting = [0.0 if placement or grid else float(work.graph)] * size
         self.prepared: set[tuple[int, int, str]] = set()
         self.first = self.last = 0.0  # When the latest result's first and last chunks are ready.
-        steps = work.placed if placement else work.steps
+        steps = work.placed(placement) if placement and work.placed else work.steps
         for is_sparse, run in groupby(steps, lambda step: step.sparse is not None):
             stretches: dict[tuple[range, bool], list[Step]] = {}
             for step in run:
@@ -53,9 +68,9 @@ class Epoch:
                     stretches.setdefault((self._group(step.stage), not step.stage), []).append(step)
             for (group, whole), stretch in stretches.items():
                 self._transform(stretch, group, 1 if whole else self.chunks)
-        # Gradients are summed where they arise and averaged after backward, each in a ring.
-        self.seconds = self.last + self._send(range(size), 4 * work.parameters * (1 - 1 / size))
-        self.seconds += STEP_MESSAGES * hardware.latency * (size > 1)
+        # Gradients are summed after backward, in a ring.
+        self.seconds = self.last + self._send(range(size), 2 * work.parameters * (1 - 1 / size))
+        self.seconds += MESSAGES * hardware.latency * (size > 1)
         self.loads = tuple(
             Load(busy, int(peak + lasting + min(SLACK, peak)), int(sent))
             for busy, peak, lasting, sent in zip(
@@ -63,13 +78,8 @@ class Epoch:
             )
         )
 
-    def _group(self, stage: Stage, propagates: bool = False) -> range:
-        if not (placement := self.placement):
-            return range(self.size)
-        if stage is None:
-            return placement.propagators if propagates else placement.holders
-        side = placement.propagators if propagates else placement.transformers
-        return placement.group_of(side, *stage)
+    def _group(self, stage: Stage) -> range:
+        return stage or (self.placement.holders if self.placement else range(self.size))
 
     def _run(
         self, ranks: Sequence[int], seconds: float, chunks: int, ends: Sequence[float] = ()
@@ -113,102 +123,144 @@ class Epoch:
                 seconds += self._send(range(self.size), step.gathered * (1 - 1 / self.size))
             passing = step.moved / chunks / len(group) if step.stage and not step.by_blocks else 0
             most = max(most, self._held(step, group) + passing)
-            if step.handed and step.stage:
-                after = self._group((step.stage[0] + 1, step.stage[1]))
-                size = step.handed / len(group) * (after != group)
-                seconds += self._send([*group, *after], size) * ONE_WAY * 2 * rates.cpu
-                for rank in after if step.by_blocks else ():  # It recomputes from there.
-                    self.lasting[rank] += size
+            if step.handed:
+                size, senders, _ = step.handed
+                seconds += self._send(senders, size / len(senders)) * ONE_WAY * 2 * rates.cpu
         self._hold(group, most)
         self._hold(range(self.size), max(step.whole for step in steps))
         self._run(group, seconds, chunks)
 
     def _propagate(self, step: Step) -> None:
-        task, rates, count = step.sparse, self.hardware, self.size
+        task, size = step.sparse, self.size
         assert task is not None
-        if task.once:  # Only its memory counts. It takes a block of columns at a time.
-            group, width = self._group(None, True), min(task.width, COLUMNS * count * task.itemsize)
-            columns = (task.sources + task.targets) * width / len(group) * (count > 1)
-            self._product(task, group, len(group), self._held(step, group) + columns, 1)
-            return None
         if not step.divides:  # On plain tensors, every rank does everything.
-            held = step.whole + sum(step.rows.values()) / count
-            return self._run(range(count), self._product(task, range(count), 1, held, 1), 1)
-        inward, outward = task.sources * (task.width + task.keys), task.targets * task.width
-        small = count == 1 or inward < SMALL * count
-        inward, outward = (outward, inward) if task.backward else (inward, outward)
-        group = self._group(None if task.reordered else task.stage, True)
-        columns = (inward + outward) / len(group) * (count > 1)
-        if not self.placement:
-            chunks = 1 if task.heads or small else CHUNKS
-            wire = self._send(group, columns * (1 - 1 / count))
-            held = self._held(step, group) + columns / 2
-            seconds = self._product(task, group, count, held, chunks + (chunks > 1 and count > 3))
-            wire -= 0 if rates.cpu else min(wire, seconds) * (1 - 1 / chunks)
-            waits = 2 * chunks * rates.latency * (count > 1)
-            return self._run(group, seconds + wire + waits, 1)
+            held = step.whole + sum(step.rows.values()) / size
+            return self._run(range(size), self._product(task, range(size), 1, held, 1), 1)
+        division = None
+        if self.grid is not None:
+            division = self.grid.division(task, row_groups_for(task, size, self.grid.row_groups))
+        if task.is_once:  # Only its memory counts. It takes a block of columns at a time.
+            task = task._replace(width=min(task.width, COLUMNS * size))
+            workers = workers_of(task, size, self.placement)
+            held = self._held(step, workers) + self._tiles(task, len(workers), division)
+            self._product(task, workers, len(workers), held, 1, division)
+            return None
+        on_cpu = self.hardware.cpu if self.work.on_cpu is None else self.work.on_cpu
+        traffic = traffic_of(task, size, self.placement, division, on_cpu)
+        self.sent = [sum(amounts) for amounts in zip(self.sent, *traffic, strict=True)]
+        if self.placement is None:
+            return self._on_all_ranks(step, task, traffic, division)
+        return self._on_p_ranks(step, task, traffic)
 
-        chunks = self.chunks if task.stage and task.heads % len(group) == 0 else 1
-        if task.heads % len(group):
-            group = self._group(None, True)
-        rows, columns = self._group(task.stage), (inward + outward) / len(group)
-        passing = max(inward, outward) * min(1, 2 / chunks)
-        if task.heads % len(group):  # Nothing is chunked, and each P rank may get all the keys.
-            passing += inward + outward + task.sources * task.keys * (len(group) - 1)
-        self._hold(rows, self._held(step, rows) + passing / len(rows))
-        self._send(self._group(task.then) if task.backward else rows, inward / len(rows))
-        self._send(group, outward / len(group))
+    def _tiles(self, task: Sparse, workers: int, division: Division | None) -> float:
+        """The bytes of a rank's input and result, unless those are its own rows."""
+        inward = task.relations * task.row_bytes + task.key_bytes
+        if division is None:
+            return (
+                (task.sources * inward + task.targets * task.row_bytes) / workers * (self.size > 1)
+            )
+        blocks = self.size // len(division.edges)
+        sources = max(division.halo) + blocks * max(division.sources)
+        return sources * inward / blocks + max(division.targets) * task.row_bytes * (blocks > 1)
+
+    def _on_all_ranks(
+        self, step: Step, task: Sparse, traffic: Traffic, division: Division | None
+    ) -> None:
+        rates, size, ranks = self.hardware, self.size, range(self.size)
+        chunks = chunks_for(task.settings, task.sources * task.row_bytes, size)
+        chunks = 1 if size == 1 or (not division and shares_heads(task, ranks, None)) else chunks
+        passes = 2 if division else chunks + (chunks > 1 and size > 3)
+        held = self._held(step, ranks) + self._tiles(task, size, division) / (1 if division else 2)
+        seconds = self._product(task, ranks, size, held, passes if task.is_sum else 1, division)
+        wire = max(map(sum, zip(*traffic, strict=True))) / rates.exchange
+        hidden = 0.0 if rates.cpu else 1 - 1 / max(chunks, passes)
+        exchanges = 2 * chunks * (task.hops if division else 1) * (size > 1)
+        self._run(
+            ranks, seconds + wire - hidden * min(wire, seconds) + exchanges * rates.latency, 1
+        )
+
+    def _on_p_ranks(self, step: Step, task: Sparse, traffic: Traffic) -> None:
+        rates, place = self.hardware, task.place
+        workers = workers_of(task, self.size, self.placement)
+        rows, chunks = self._group(place and place.before), self.chunks if place else 1
+        tiles = self._tiles(task, len(workers), None)
+        passing = max(max(traffic.inward), max(traffic.outward) * len(workers) / len(rows))
+        self._hold(rows, self._held(step, rows) + passing * min(1, 2 / chunks))
         # Only a product whose matrix is cut by sources can begin before they have all arrived.
-        cut = not task.heads and (task.hops == 1 or not (task.backward or task.lean))
-        seconds = self._product(task, group, len(group), step.whole + columns, chunks if cut else 1)
-        seconds += (TASK_MESSAGES + 2 * chunks) * rates.latency
-        halves = task.heads and task.backward  # One pass by targets, and one by sources.
+        spares_memory = task.is_backward or (place is not None and place.recomputes)
+        is_cut = task.is_sum and (task.hops == 1 or not spares_memory)
+        passes = chunks if is_cut else 1
+        seconds = self._product(task, workers, len(workers), step.whole + tiles, passes)
+        seconds += 2 * chunks * rates.latency + max(traffic.between) / rates.exchange
+        halves = task.heads and task.is_backward  # One pass by targets, and one by sources.
         share = 1 / max(1, task.hops) / (2 if halves else 1)
-        ends = (share if cut or halves else 0, share)
-        before, after = (x / min(len(rows), len(group)) / rates.exchange for x in (inward, outward))
+        links = min(len(rows), len(workers))
+        before, after = (sum(sent) / links / rates.exchange for sent in traffic[:2])
         if rates.cpu:  # Both sides copy the bytes themselves.
             seconds += ONE_WAY * (before + after)
             before, after = ONE_WAY * before, ONE_WAY * after
             for rank in rows:
                 self.free[rank] += before + after
         self._run((), before, chunks)
-        self._run(group, seconds, chunks, ends)
+        self._run(workers, seconds, chunks, (share if is_cut or halves else 0, share))
         self._run((), after, chunks)
 
-    def _product(self, task: Sparse, ranks: range, parts: int, held: float, passes: int) -> float:
+    def _product(
+        self,
+        task: Sparse,
+        ranks: range,
+        parts: int,
+        held: float,
+        passes: int,
+        division: Division | None = None,
+    ) -> float:
         """The sparse work of a P task in `parts`, and what it holds beyond `held`."""
-        rates, nodes, edges = self.hardware, task.targets, task.edges
-        width = task.itemsize * math.ceil(task.width / task.itemsize / parts)
-        self._prepare(task, ranks, passes, held)
+        rates, nodes, sources, edges = self.hardware, task.targets, task.sources, task.edges
+        if division is not None:
+            parts //= len(division.edges)
+            nodes, edges = int(parts * max(division.targets)), int(max(division.edges))
+            sources = int(parts * max(division.sources) + max(division.halo))
+        width = task.itemsize * math.ceil(task.width / parts)
+        self._prepare(task, ranks, passes, held, nodes, edges, sources if division else None)
         held += nodes * width * (task.hops > 1)
         later = max(0, task.hops - 1) * sparse_bytes(nodes, edges, width) / rates.sparse
+        if division is not None and rates.cpu:  # The halo is packed, and lands in new memory.
+            later += task.hops * sources * width * (2 / rates.memory + 1 / rates.allocation)
         if not task.heads:
             self._hold(ranks, held)
             share = min(1, task.nonzero + DROPPING) if rates.cpu else 1
             again = (passes - 1) * nodes * (32 + width)
             return later + (sparse_bytes(nodes, share * edges, width) + again) / rates.sparse
         scores = (edges + nodes) * task.heads * task.itemsize
-        saved = task.sources * (task.width + task.keys) / parts + scores / parts
-        work, seconds = attention_bytes(nodes, edges, width, task.heads / parts), 0.0
+        saved = sources * (task.row_bytes + task.key_bytes) / parts + scores / parts
+        work = attention_bytes(nodes, edges, width, task.heads / parts)
         if task.heads % parts:  # Weights are divided by nodes or channels, then shared.
             work = 1.5 * attention_bytes(nodes, edges, width, task.heads)
-            shared = min(scores, task.sources * (task.keys or task.width)) + scores
-            seconds = self._send(ranks, shared * (1 - 1 / parts))
             saved += scores
         saved += nodes * width * (task.hops - 1)
         self._hold(ranks, held + scores / (1 if task.heads % parts else parts))
         for rank in ranks:
-            self.saved[rank] += -saved if task.backward else saved
-        return seconds + (later + work / rates.attention) * (BACKWARD if task.backward else 1)
+            self.saved[rank] += -saved if task.is_backward else saved
+        return (later + work / rates.attention) * (BACKWARD if task.is_backward else 1)
 
-    def _prepare(self, task: Sparse, ranks: range, passes: int, held: float) -> None:
+    def _prepare(
+        self,
+        task: Sparse,
+        ranks: range,
+        passes: int,
+        held: float,
+        nodes: int,
+        edges: int,
+        shard_sources: int | None,
+    ) -> None:
         """Each form of a graph is built once, and kept."""
-        nodes, edges = task.targets, task.edges
         copies = 1 if task.graph in self.work.symmetric else 2
         forms = {"csr": (4 * edges + 8 * nodes) * (1 if task.heads else copies)}
+        if shard_sources is not None:  # It is cut from the start, and knows its edges' positions.
+            forms["shard"] = 4 * edges + 8 * nodes + 12 * shard_sources
         if task.heads:
             forms["attention"] = 12 * (edges + nodes) + 16 * nodes
-        elif passes > 1:
+        elif passes > 1 and shard_sources is None:
             forms["cut"] = (4 * edges + 8 * nodes * passes) * copies
         for rank, (form, size) in product(ranks, forms.items()):
             if (rank, task.graph, form) not in self.prepared:

@@ -12,14 +12,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..distributed import ALONE, Group, Layout, collectives
+from ..distributed import ALONE, Group
 from ..distributed.agreement import Agreement
+from ..distributed.routes import by_columns
 from ..engine import propagate
-from ..engine.attend import attend
+from ..engine.transport import collect, spread
 from ..graph import Graph, read_edges
 from ..graph.attention import attention_graph
 from ..kernels.dense import linear, relu
 from ..kernels.keys import Keys
+from ..ops.attention import attend
 
 # The largest probe: well past the caches, and done in a few seconds.
 NODES, EDGES = {"cpu": 1 << 18, "cuda": 1 << 21}, {"cpu": 1 << 22, "cuda": 1 << 25}
@@ -121,7 +123,7 @@ def probe(
             graph = Graph(torch.randperm(count, generator=source, device=device)[ends], count)
             scored = attention_graph(read_edges(graph, None, (count, count)), True)
             del ends
-        own, columns = Layout.even(group, count * group.size), Layout.even(group, 32)
+        route = by_columns(group.rank, (count,) * group.size, range(group.size), 1)
         runs = [
             both_ways(linear, x, random(128, 256)),
             both_ways(relu, x),
@@ -131,7 +133,7 @@ def probe(
                 lambda value, keys, att: attend(scored, Keys(value, keys, att, 0.2), value, None),
                 *(random(count, 2, 16), random(count, 2, 16), random(2, 16)),
             ),
-            lambda: collectives.to_rows(collectives.to_columns(narrow, own, columns), own, columns),
+            lambda: collect(spread(narrow, route, group), route, group, narrow.size(1)),
             lambda: [group.share(0) for _ in range(8)],
         ]
         # They take turns, since a shared machine's speed drifts. The first round compiles.

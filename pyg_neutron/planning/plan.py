@@ -29,7 +29,8 @@ class Plan:
     """Who does what, and what it is predicted to cost. `make_plan` makes one; print it.
 
     Attributes:
-        strategy: `"tensor"`, `"task"` or `"hybrid"`.
+        strategy: `"tensor"`, `"rows"`, `"grid"`, `"task"` or `"hybrid"`.
+        grid: Under `"rows"` and `"grid"`, the numbers of row groups and of column blocks.
         world_size: The number of ranks.
         memory_budget: In bytes, for one rank.
         streams: Whether the graph and the features stream from files, to keep to the budget.
@@ -48,10 +49,11 @@ class Plan:
     _loads: tuple[Load, ...]
     _notes: tuple[str, ...]
     _model: dict[str, str | None] = field(compare=False)
+    grid: tuple[int, int] | None = None
 
     @property
     def strategy(self) -> str:
-        return self.placement.strategy if self.placement else "tensor"
+        return title(self.placement, self.grid).split()[0]
 
     @property
     def memory(self) -> tuple[int, ...]:
@@ -64,7 +66,8 @@ class Plan:
     def place(self, data: Any, *, group: ProcessGroup | None = None) -> Any:
         """The data laid out for this plan. Every rank must call it.
 
-        The plan's budget replaces the data's. Under `"task"` and `"hybrid"` nothing streams.
+        The plan's budget replaces the data's. Only `"tensor"` streams. `"rows"` and `"grid"`
+        divide the edges.
 
         Args:
             data: A PyG `Data` or `HeteroData`, or a `FeatureSlicedData`.
@@ -73,6 +76,8 @@ class Plan:
         self._check_ranks(group_for(data, group))
         divided = isinstance(data, FeatureSlicedData | FeatureSlicedHeteroData)
         carried = divided and budget_of(data) is not None
+        if self.grid is not None:
+            return place(data, None, row_groups=self.grid[0], group=group)
         if self.placement is None and self.memory_budget and (self.streams or carried):
             if not divided:
                 return FeatureSlicedData.from_data(
@@ -85,7 +90,7 @@ class Plan:
         """Refuses another model or number of ranks. `parallelize` calls this on every rank."""
         self._check_ranks(group)
         with Agreement(group, "parallelize") as agreement:
-            agreement.require({"the plan": (self.placement, self.memory_budget)})
+            agreement.require({"the plan": (self.placement, self.grid, self.memory_budget)})
             options = [model, *model] if isinstance(model, ModuleList) else [model]
             if all(differences := [self._difference(outline(part)) for part in options]):
                 raise ValueError(
@@ -109,6 +114,8 @@ class Plan:
         return None
 
     def _role(self, rank: int) -> str:
+        if self.grid is not None:
+            return "T and P by rows" if self.grid[1] == 1 else "T by rows, P by rows and columns"
         if not (placement := self.placement):
             return "T by rows, P by columns" if self.world_size > 1 else "T and P"
         if rank in placement.propagators:
@@ -117,7 +124,7 @@ class Plan:
 
     def __repr__(self) -> str:
         time = "" if self.time is None else f": about {self.time:.3g} s an epoch"
-        lines = [f"Plan for {self.world_size} rank(s), {title(self.placement)}{time}"]
+        lines = [f"Plan for {self.world_size} rank(s), {title(self.placement, self.grid)}{time}"]
         rows = [["Ranks", "Tasks", "Busy", "Memory", "Sends"]]
         cells = [
             [self._role(rank), f"{load.busy:.3g} s", size_text(load.memory), size_text(load.sent)]
@@ -131,7 +138,9 @@ class Plan:
         return "\n".join([*lines, *self._notes, f"Rates of a rank: {self.hardware}"])
 
 
-def title(placement: Placement | None) -> str:
+def title(placement: Placement | None, grid: tuple[int, int] | None) -> str:
+    if grid is not None:
+        return "rows" if grid[1] == 1 else f"grid ({grid[0]} row groups, {grid[1]} column blocks)"
     if not (p := placement):
         return "tensor"
     parts = [f"{p.transform_ranks} T + {p.propagate_ranks} P"]

@@ -15,35 +15,65 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn import Module
 from torch.overrides import TorchFunctionMode
 
 from .. import _compat
+from ..distributed.placement import Placement
+from ..engine import ChunkedPropagator
 from ..tensor.rules.call import leaves
 
 aten = torch.ops.aten
 PRODUCTS = (aten.mm, aten.addmm, aten.bmm)
-Stage = tuple[int, int] | None  # Which of how many layers of a pipelined chain, if any.
+Stage = range | None  # The T group of a pipeline that has the rows, if any.
+
+
+class Pipelined(NamedTuple):
+    """The ranks of a P task in a pipeline, and those of the T tasks beside it."""
+
+    before: range
+    workers: range
+    after: range
+    recomputes: bool
 
 
 class Sparse(NamedTuple):
-    """A P task. Widths are in bytes for a node."""
+    """One pass of a P task. Widths count elements."""
 
-    graph: int  # Which of the data's graphs.
+    graph: int  # Which of the data's graphs, or -1 for one that the model has made.
     sources: int
     targets: int
     edges: int
     width: int
     itemsize: int
+    settings: ChunkedPropagator
+    learns: tuple[bool, ...]  # Which inputs need a gradient.
     hops: int = 1
+    teleports: bool = False
+    is_reversed: bool = False  # Whether messages go against the edges.
+    is_sum: bool = False  # With constant weights.
+    is_weighted: bool = False
+    relations: int = 1
     heads: int = 0  # Of attention.
-    keys: int = 0  # What attention scores are made from, besides the values.
-    stage: Stage = None
-    then: Stage = None  # That of the T task after it.
-    reordered: bool = False
-    lean: bool = False  # Whether its chain recomputes.
-    once: bool = False  # Whether later steps reuse its result.
+    keys: tuple[int, ...] = ()  # The widths of the sources' and of the targets' keys.
+    is_shared: tuple[bool, bool] = (False, False)  # Whether each is the input before it.
+    has_loops: bool = False
+    returns_weights: bool = False
+    place: Pipelined | None = None
+    is_kept: bool = False  # Whether it takes a block of columns at a time.
+    is_once: bool = False  # Whether later steps reuse its result.
     nonzero: float = 1.0  # The share of its input's rows that are not zero.
-    backward: bool = False
+    is_backward: bool = False
+
+    @property
+    def row_bytes(self) -> int:
+        return self.width * self.itemsize
+
+    @property
+    def key_bytes(self) -> int:
+        """For a node, those of the keys that are inputs of their own."""
+        pairs = zip(self.keys, self.is_shared, strict=False)
+        return self.itemsize * sum(width for width, is_shared in pairs if not is_shared)
 
 
 class Step(NamedTuple):
@@ -56,12 +86,17 @@ class Step(NamedTuple):
     moved: float = 0.0  # Bytes read and written.
     made: int = 0  # Bytes of new tensors.
     gathered: int = 0  # Bytes that are made whole on every rank.
-    handed: int = 0  # Bytes that pass each way between this layer's T task and the next one's.
+    handed: tuple[int, range, range] | None = None  # Bytes that pass from one T group to another.
     sparse: Sparse | None = None
 
 
 def tensors_in(*values: Any) -> list[Tensor]:
     return [x for x in leaves(values) if isinstance(x, Tensor)]
+
+
+def _is_sample(inputs: list[Tensor]) -> bool:
+    """The executor learns shapes from tensors without rows."""
+    return any(x.dim() > 0 and len(x) == 0 for x in inputs)
 
 
 class Recorder(_compat.TorchDispatchMode):
@@ -70,9 +105,11 @@ class Recorder(_compat.TorchDispatchMode):
     Rows that pass through a stage in chunks count only if backward saves them.
     """
 
-    def __init__(self, placed: bool, reuses: bool) -> None:
+    def __init__(self, placement: Placement | None, reuses: bool) -> None:
         super().__init__()
-        self.placed, self.reuses = placed, reuses  # Under a budget, no layer reuses its result.
+        self.placement, self.reuses = placement, reuses  # A budget keeps no result in memory.
+        self.dropped: list[weakref.ref[Tensor]] = []
+        self.repeated: set[str] = set()  # The layers whose work every rank does in full.
         self.steps, self.counts = list[Step](), set[int]()
         self.rows, self.whole = Counter[Stage](), 0
         self.divided: dict[int, bool] = {}
@@ -133,7 +170,13 @@ class Recorder(_compat.TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         out = func(*args, **(kwargs or {}))
         inputs, outputs = tensors_in(args), tensors_in(out)
-        if func.is_view or not inputs or not outputs or not outputs[0].is_meta:
+        if (
+            func.is_view
+            or not inputs
+            or not outputs
+            or not outputs[0].is_meta
+            or _is_sample(inputs)
+        ):
             return out
         divides = self.is_divided(inputs) and not self.gathered
         made = sum(x.nbytes for x in outputs if id(x.untyped_storage()) not in self.divided)
@@ -154,9 +197,9 @@ class Recorder(_compat.TorchDispatchMode):
         """
         return _Task.apply(self, shape, run, self.stage if then is ... else then, *inputs)
 
-    def recomputed(self, run: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
-        """`run(x)` by blocks of rows, in forward and again in backward."""
-        return _Recomputed.apply(self, run, x, torch.empty(0, requires_grad=True))
+    def recomputed(self, run: Callable[..., list[Tensor]], *inputs: Tensor) -> list[Tensor]:
+        """`run(*inputs)` by blocks of rows, in forward and again in backward."""
+        return list(_Recomputed.apply(self, run, *inputs))
 
 
 class _Task(torch.autograd.Function):
@@ -165,7 +208,7 @@ class _Task(torch.autograd.Function):
         ctx: Any, recorder: Recorder, shape: Any, run: Any, then: Stage, *inputs: Tensor
     ) -> Tensor:
         ctx.recorder, ctx.run, ctx.divides = recorder, run, recorder.is_divided(inputs)
-        ctx.inputs = [(x.shape, x.dtype) for x in inputs]
+        ctx.inputs = [(x.shape, x.dtype, recorder.is_divided(x)) for x in inputs]
         ctx.stage, recorder.stage = recorder.stage, then
         out = recorder.new(shape, inputs[0].dtype, ctx.divides)
         recorder.note(ctx.divides, **run(False))
@@ -174,43 +217,60 @@ class _Task(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         ctx.recorder.stage = ctx.stage
-        grads = [ctx.recorder.new(*kind, ctx.divides) for kind in ctx.inputs]
+        needed = zip(ctx.inputs, ctx.needs_input_grad[4:], strict=True)
+        grads = [ctx.recorder.new(*kind) if needs else None for kind, needs in needed]
         ctx.recorder.note(ctx.divides, **ctx.run(True))
         return None, None, None, None, *grads
 
 
 class _Recomputed(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, recorder: Recorder, run: Any, x: Tensor, learns: Tensor) -> Tensor:
+    def forward(ctx: Any, recorder: Recorder, run: Any, *inputs: Tensor) -> tuple[Tensor, ...]:
         ctx.recorder, ctx.run, ctx.stage = recorder, run, recorder.stage
-        ctx.save_for_backward(recorder.save(x))
+        ctx.save_for_backward(*map(recorder.save, inputs))
         with recorder.setting("by_blocks"):
-            out = run(x)
-        return recorder.new(out.shape, out.dtype, recorder.is_divided(x))
+            outs = run(*inputs)
+        return tuple(recorder.new(x.shape, x.dtype, recorder.is_divided(x)) for x in outs)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        recorder, (x,), needed = ctx.recorder, ctx.saved_tensors, ctx.needs_input_grad[2]
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        recorder, pairs = (
+            ctx.recorder,
+            [*zip(ctx.saved_tensors, ctx.needs_input_grad[2:], strict=True)],
+        )
         recorder.stage = ctx.stage
-        of_x = recorder.new(x.shape, x.dtype, recorder.is_divided(x)) if needed else None
+        found = [
+            recorder.new(x.shape, x.dtype, recorder.is_divided(x)) if needs else None
+            for x, needs in pairs
+        ]
         with torch.enable_grad(), recorder.setting("by_blocks"):
-            if (out := ctx.run(x.detach().requires_grad_(needed))).requires_grad:
-                out.backward(grad)
-        return None, None, of_x, None
+            outs = ctx.run(*(x.detach().requires_grad_(needs) for x, needs in pairs))
+            ends = [pair for pair in zip(outs, grads, strict=True) if pair[0].requires_grad]
+            torch.autograd.backward([out for out, _ in ends], [grad for _, grad in ends])
+        return None, None, *found
 
 
 class Shortcuts(TorchFunctionMode):
-    """Operations that differ on a `NodeTensor`, or whose shape depends on values."""
+    """Operations that differ on a `NodeTensor`, or whose shape depends on values.
 
-    def __init__(self, recorder: Recorder) -> None:
+    It also stops any operation on the `original` model's tensors. A copy shares the model's
+    functions, and a closure among them may hold the model itself.
+    """
+
+    def __init__(self, recorder: Recorder, original: Module) -> None:
         super().__init__()
         self.recorder = recorder
+        self.originals = set(map(id, (*original.parameters(), *original.buffers())))
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if any(id(x) in self.originals for x in tensors_in(args, kwargs)):
+            raise RuntimeError("a function in the model refers to the model itself")
         if func is F.dropout and kwargs["training"] and kwargs["p"] > 0:  # Ours keeps no mask.
             work = {"moved": 2 * args[0].nbytes}
-            return self.recorder.task(args[0].shape, lambda _: work, args[0])
+            out = self.recorder.task(args[0].shape, lambda _: work, args[0])
+            self.recorder.dropped.append(weakref.ref(out))
+            return out
         if func is Tensor.__getitem__ and any(x.dtype == torch.bool for x in tensors_in(args[1])):
             return args[0].clone()  # A mask keeps everything, at most.
         return func(*args, **kwargs)

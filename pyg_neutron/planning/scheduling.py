@@ -14,10 +14,10 @@ def schedule(work: Workload, hardware: Hardware, size: int) -> int:
     Scoring an edge takes `2 d` operations here, in place of the paper's `2 d^2`, and belongs to P.
     """
     transform = propagate = 0.0
-    for step in work.placed:
+    for step in work.streamed:
         transform += step.flops / hardware.dense
-        if (task := step.sparse) and not task.once:
-            width, passes = task.width / task.itemsize, task.hops + bool(task.heads)
+        if task := step.sparse:
+            width, passes = task.width, task.hops + bool(task.heads)
             compute = 2 * task.edges * width / hardware.dense
             access = (task.edges * (1 + 2 * width) + task.targets) * task.itemsize / hardware.sparse
             propagate += passes * (GAMMA * compute + (1 - GAMMA) * access)

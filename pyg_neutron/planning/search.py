@@ -12,13 +12,16 @@ from torch.distributed import ProcessGroup
 from torch.nn import Module
 from torch_geometric.data import Data, HeteroData
 
+from ..data.attributes import attributes
 from ..data.budgeting import budget_of
 from ..distributed import ALONE
 from ..distributed.agreement import Agreement
 from ..distributed.placement import Placement
+from ..engine.divided import DividedGraph
 from ..storage import format_bytes, parse_bytes
 from ..storage.budget import smallest_budget
-from .cost import Epoch, Load
+from .cost import Epoch, Grid, Load
+from .division import Divisions
 from .hardware import Hardware, probe
 from .plan import Plan, group_for, outline, size_text, title
 from .recorder import tensors_in
@@ -26,7 +29,7 @@ from .scheduling import schedule
 from .streaming import bytes_read, least_room
 from .workload import Workload, from_sizes, read_workload
 
-STRATEGIES = ("auto", "tensor", "task", "hybrid")
+STRATEGIES = ("auto", "tensor", "task", "hybrid", "rows", "grid")
 CHUNK_COUNTS = (4, 2, 8, 16)
 MARGIN = 1.05  # Predictions are rough, so the simplest plan within this of the fastest wins.
 MAX_RANKS = 1024
@@ -48,6 +51,7 @@ def make_plan(
     pipeline: bool | None = None,
     scores: str | None = None,
     approximate_subgraphs: int | None = None,
+    grid: tuple[int, int] | None = None,
 ) -> Plan:
     """Chooses who does what, and predicts the time, memory and traffic of an epoch.
 
@@ -58,8 +62,8 @@ def make_plan(
     Args:
         model: Any model. A copy of it runs on tensors without values.
         data: Its data, or a dict of `num_nodes`, `num_edges` (directed) and `num_features`.
-        strategy: `"tensor"`, `"task"` or `"hybrid"`. `"auto"` takes the fastest that fits, and
-            never changes the model's result.
+        strategy: `"tensor"`, `"rows"`, `"grid"`, `"task"` or `"hybrid"`. `"auto"` takes the fastest
+            that fits, and never changes the model's result.
         world_size: The number of ranks. By default, the group's.
         memory_budget: For one rank, as bytes or text like `"2GiB"`. By default, the data's. Only
             `"tensor"` can stream from files; any other strategy must fit by prediction.
@@ -74,6 +78,8 @@ def make_plan(
         scores: How P ranks divide attention scores: by `"nodes"` or by `"channels"`.
         approximate_subgraphs: **Changes the result.** Each step shuffles the nodes into this many
             subgraphs, and drops the edges from a later one into an earlier one.
+        grid: For `"grid"`, the numbers of row groups and of column blocks, whose product is that of
+            the ranks. By default, the fastest.
     """
     options = {
         "transform_ranks": transform_ranks,
@@ -92,35 +98,47 @@ def make_plan(
 
     with Agreement(ranks, "make_plan") as agreement:
         _check(model, data, strategy, size, options)
+        row_groups = _row_groups(strategy, size, options, grid)
+        strategy = strategy if grid is None else "grid"
         carried = None if sized else budget_of(data)
         budget = None if carried is None else carried.total
         budget = budget if memory_budget is None else parse_bytes(memory_budget)
         rates = None if hardware is None else Hardware.stated(hardware)
-        next(_placements(strategy, size, options, 1))  # Refuses bad sizes before the probe.
-        work = read_workload(model, from_sizes(data) if isinstance(data, Mapping) else data)
-        agreement.require({"the options": (strategy, budget, rates, options), **outline(model)})
+        next(_placements(strategy, size, options, 1), None)  # Refuses bad sizes before the probe.
+        work = read_workload(model, data := from_sizes(data) if isinstance(data, Mapping) else data)
+        agreement.require(
+            {"the options": (strategy, budget, rates, options, grid), **outline(model)}
+        )
         agreement.require({"the data": f"{work.nodes} nodes and {work.edges} edges"})
     if rates is None:
-        held = chain(
-            model.parameters(), tensors_in([] if isinstance(data, Mapping) else data.to_dict())
-        )
+        held = chain(model.parameters(), tensors_in(data.to_dict()))
         device = next((x.device for x in held if x.is_cuda), torch.device("cpu"))
         rates = probe(ranks, device, work.nodes, work.edges, budget)
         if ranks.size != size:
             work.notes.append("The rates are this process's, and that of exchanges is a guess.")
 
+    is_divided = any(isinstance(x, DividedGraph) for x in attributes(data).values())
+    if strategy == "auto" and not (work.suits_division or is_divided):
+        row_groups = []
+    divisions = Divisions(work, data, size, is_together=ranks.size > 1 and bool(row_groups))
     with Agreement(ranks, "make_plan") as agreement:
-        placements = _placements(strategy, size, options, schedule(work, rates, size))
-        choices = [Choice.of(work, rates, size, placement) for placement in placements]
-        first = choices[0]
-        if budget and not first.placement and (carried or not work.steps or first.needs > budget):
-            choices[0] = first.streamed(work, rates, budget)
+        choices = [Choice.of(work, rates, size, None, Grid(n, divisions)) for n in row_groups]
+        if not choices or (strategy == "auto" and not is_divided):
+            placements = _placements(strategy, size, options, schedule(work, rates, size))
+            first, *others = (Choice.of(work, rates, size, each) for each in placements)
+            too_large = budget and (carried or not work.steps or first.needs > budget)
+            first = (
+                first.streamed(work, rates, budget)
+                if budget and too_large and not first.placement
+                else first
+            )
+            choices = [first, *choices, *others]
         best, notes = _choose(choices, strategy, budget) if work.steps else (choices[0], [])
         if best.needs > (budget or best.needs) and work.steps:
             raise ValueError(_too_small(best, work, size, budget or 0))
-        agreement.require({"the plan": best.placement})
+        agreement.require({"the plan": best.title})
     time, loads = (best.seconds, best.loads) if work.steps else (None, ())
-    facts = (loads, (*work.notes, *notes), outline(model))
+    facts = (loads, (*work.notes, *notes), outline(model), best.grid)
     return Plan(size, best.placement, budget, best.streams, rates, time, *facts)
 
 
@@ -131,12 +149,25 @@ class Choice(NamedTuple):
     needs: int  # The smallest budget.
     resident: int  # The same, without streaming.
     streams: bool = False
+    grid: tuple[int, int] | None = None
 
     @classmethod
-    def of(cls, work: Workload, rates: Hardware, size: int, placement: Placement | None) -> Choice:
-        epoch = Epoch(work, rates, size, placement)
+    def of(
+        cls,
+        work: Workload,
+        rates: Hardware,
+        size: int,
+        placement: Placement | None,
+        grid: Grid | None = None,
+    ) -> Choice:
+        epoch = Epoch(work, rates, size, placement, grid)
         needs = smallest_budget(max(load.memory for load in epoch.loads))
-        return cls(placement, epoch.seconds, epoch.loads, needs, needs)
+        shape = None if grid is None else (grid.row_groups, size // grid.row_groups)
+        return cls(placement, epoch.seconds, epoch.loads, needs, needs, grid=shape)
+
+    @property
+    def title(self) -> str:
+        return title(self.placement, self.grid)
 
     def streamed(self, work: Workload, rates: Hardware, budget: int) -> Choice:
         size = len(self.loads)
@@ -144,7 +175,32 @@ class Choice(NamedTuple):
         reading = bytes_read(work, size) / rates.storage
         loads = tuple(Load(x.busy + reading, min(x.memory, budget), x.sent) for x in epoch.loads)
         needs = min(self.needs, smallest_budget(least_room(work, size)))
-        return Choice(None, epoch.seconds + reading, loads, needs, self.resident, True)
+        return Choice(None, epoch.seconds + reading, loads, needs, self.resident, streams=True)
+
+
+def _row_groups(strategy: str, size: int, options: dict[str, Any], grid: Any) -> list[int]:
+    """The numbers of shards that the arguments allow. One is `tensor`, and is left out."""
+    fitting = [count for count in range(size, 0, -1) if size % count == 0]
+    if grid is None and strategy == "grid":
+        return fitting[1:-1] or fitting[:-1]
+    if grid is None:
+        return {"rows": fitting[:-1][:1], "auto": [] if options else fitting[:-1]}.get(strategy, [])
+    if strategy not in ("auto", "grid") or options:
+        raise ValueError("'grid' needs strategy='grid', and none of the options of 'task'")
+    is_pair = isinstance(grid, tuple | list) and len(grid) == 2
+    if not is_pair or not all(type(count) is int and count > 0 for count in grid):
+        raise ValueError(
+            f"'grid' is two positive integers, row groups and column blocks (got {grid!r})"
+        )
+    if grid[0] * grid[1] != size:
+        nearest = min(
+            fitting, key=lambda count: abs(count - grid[0]) + abs(size // count - grid[1])
+        )
+        raise ValueError(
+            f"A grid of {grid[0]} by {grid[1]} takes {grid[0] * grid[1]} ranks, but there are "
+            f"{size}. The nearest that works is grid=({nearest}, {size // nearest})"
+        )
+    return [grid[0]] * (grid[0] > 1)
 
 
 def _check(model: Any, data: Any, strategy: str, size: Any, options: dict[str, Any]) -> None:
@@ -162,9 +218,9 @@ def _check(model: Any, data: Any, strategy: str, size: Any, options: dict[str, A
             "strategy='auto' never changes the result, and 'approximate_subgraphs' does. Name "
             "strategy='task' or 'hybrid'"
         )
-    if strategy == "tensor" and options:
+    if strategy in ("tensor", "rows", "grid") and options:
         raise ValueError(
-            f"'{next(iter(options))}' needs strategy='task' or 'hybrid': under 'tensor', every "
+            f"'{next(iter(options))}' needs strategy='task' or 'hybrid': under '{strategy}', every "
             "rank does both T and P tasks"
         )
 
@@ -173,6 +229,8 @@ def _placements(
     strategy: str, size: int, options: dict[str, Any], scheduled: int
 ) -> Iterator[Placement | None]:
     """Those that the arguments allow, the splits nearest to the scheduling model's first."""
+    if strategy in ("rows", "grid"):  # With one row group, they are `tensor`.
+        strategy = "tensor"
     splits = sorted(range(1, max(2, size)), key=lambda count: abs(count - scheduled))
     if "transform_ranks" in options:
         splits = [options["transform_ranks"]]
@@ -212,11 +270,15 @@ def _choose(choices: list[Choice], strategy: str, budget: int | None) -> tuple[C
         )
     elif budget is not None:
         notes.append(f"It fits in memory, in the budget of {format_bytes(budget)} for a rank.")
-    if rivals := [choice for choice in choices if bool(choice.placement) != bool(best.placement)]:
+    if rivals := [choice for choice in choices if _family(choice) != _family(best)]:
         rival = min(rivals, key=lambda choice: choice.seconds)
         memory = size_text(max(load.memory for load in rival.loads))
-        notes.append(f"Beside it: {title(rival.placement)}, {rival.seconds:.3g} s and {memory}.")
+        notes.append(f"Beside it: {rival.title}, {rival.seconds:.3g} s and {memory}.")
     return best, notes
+
+
+def _family(choice: Choice) -> tuple[bool, bool]:
+    return choice.placement is None, choice.grid is None
 
 
 def _too_small(least: Choice, work: Workload, size: int, budget: int) -> str:
@@ -224,6 +286,6 @@ def _too_small(least: Choice, work: Workload, size: int, budget: int) -> str:
     count = next((n for n in counts if smallest_budget(least_room(work, n)) <= budget), None)
     return (
         f"No plan for {size} rank(s) fits in {format_bytes(budget)}. The smallest is "
-        f"{title(least.placement)}, with a memory budget of "
+        f"{least.title}, with a memory budget of "
         f"'{format_bytes(least.needs)}'. "
     ) + (f"Streaming under 'tensor' fits on {count} rank(s)" if count else "No more ranks would do")

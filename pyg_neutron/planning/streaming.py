@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from ..data.budgeting import COLUMN_BYTES
+from ..engine.spills import RESULT_COPIES
 from ..engine.streamed_attention import NODE_COPIES
 from ..graph.stored import NODE_BYTES
-from ..nn.decoupled.streaming import RESULT_COPIES
 from .workload import Workload
 
 ATTENTION_COPIES = NODE_COPIES + 2  # With those of the exchanges.
@@ -21,7 +21,9 @@ def least_room(work: Workload, size: int) -> int:
     for step in work.streamed[: work.forward]:
         coming = 0 if step.by_blocks else 2 * step.made  # Gradients.
         if task := step.sparse:
-            coming = task.targets * task.width * (ATTENTION_COPIES + task.hops if task.heads else 2)
+            coming = (
+                task.targets * task.row_bytes * (ATTENTION_COPIES + task.hops if task.heads else 2)
+            )
         most = max(most, step.whole + (sum(step.rows.values()) - work.features + coming) / size)
     return int(fixed + most)
 

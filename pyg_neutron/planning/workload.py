@@ -5,10 +5,10 @@ from __future__ import annotations
 import copy
 import inspect
 import random
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, field
-from functools import partial
+from dataclasses import dataclass, field, replace
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -18,17 +18,19 @@ from torch import Tensor
 from torch.nn import Module, Parameter, UninitializedBuffer, UninitializedParameter
 from torch.nn.parameter import is_lazy
 from torch_geometric.data import Data, HeteroData
-from torch_geometric.nn import GCNConv, MessagePassing
+from torch_geometric.nn import MessagePassing
 from torch_geometric.typing import SparseTensor
 
 from ..data.attributes import attributes, divided_places
+from ..distributed.placement import Placement
 from ..graph import Graph
 from ..graph.forms import is_matrix
+from ..nn.base import TPLayer, swap_layers
 from ..nn.decoupled import DecoupledSequential
 from ..tensor import NodeTensor
 from ..tensor.parameters import _MEMBER
-from . import layers
-from .recorder import Recorder, Shortcuts, Step, tensors_in
+from .pricing import Pricing, gathered
+from .recorder import Recorder, Shortcuts, Sparse, Step, tensors_in
 
 SIZES = ("num_nodes", "num_edges", "num_features")
 
@@ -40,8 +42,8 @@ class Workload:
     nodes: int = 0
     edges: int = 0
     steps: list[Step] = field(default_factory=list)
-    placed: list[Step] = field(default_factory=list)  # The steps under a `Placement`.
-    streamed: list[Step] = field(default_factory=list)  # And under a budget.
+    placed: Callable[[Placement], list[Step]] | None = None  # If a pipeline makes them differ.
+    streamed: list[Step] = field(default_factory=list)  # The steps under a budget.
     forward: int = 0  # How many of those come before backward.
     result: int = 0  # Bytes, if that is all that a budget cannot stream.
     labels: int = 0  # Bytes of `features` that a budget does not stream.
@@ -49,6 +51,10 @@ class Workload:
     graph: int = 0  # Bytes of the graph in the form it was given. The steps do not.
     parameters: int = 0  # Bytes.
     symmetric: set[int] = field(default_factory=set)  # Graphs that are their own transpose.
+    # For each graph, the tensor and the types of its two ends.
+    graphs: list[tuple[Any, Any, Any]] = field(default_factory=list)
+    on_cpu: bool | None = None  # Whether the data is, if there is any.
+    suits_division: bool = True  # Whether the model runs on divided edges without gathering them.
     notes: list[str] = field(default_factory=list)
 
 
@@ -66,42 +72,63 @@ def from_sizes(sizes: Mapping[str, int]) -> Data:
 
 def read_workload(model: Module, data: Data | HeteroData) -> Workload:
     """Follows the model's `forward` or, failing that, its graph layers in turn."""
-    states, notes = (random.getstate(), np.random.get_state()), list[str]()
+    notes = list[str]()
     for call in (_forward, _layers_in_turn):
         work = Workload(notes=list(notes))
         try:
-            with torch.random.fork_rng(devices=[]), torch.inference_mode(False):
-                work.streamed = _record(work, model, data, call, Recorder(False, False))
-                again = partial(_record, Workload(), model, data, call)
-                work.placed = work.steps = again(Recorder(False, True))
-                if any(isinstance(module, DecoupledSequential) for module in model.modules()):
-                    work.placed = again(Recorder(True, True))
+            work.streamed = _record(work, model, data, call, Recorder(None, reuses=False))
+            again = partial(_record_again, model, data, call)
+            work.steps = again(None)
+            if any(isinstance(module, DecoupledSequential) for module in model.modules()):
+                work.placed = _for_any_chunks(cache(again))
             return work
         except Exception as error:  # It is the user's code, on tensors without values.
             cause = f"{type(error).__name__}: {str(error).partition(chr(10))[0]:.100}"
             first = not notes
             notes = notes or [f"forward could not be followed without values ({cause})."]
             notes[1:] = ["The estimate chains the graph layers." if first else "No estimate."]
-        finally:
-            random.setstate(states[0])
-            np.random.set_state(states[1])
     return Workload(work.nodes, work.edges, notes=notes)
 
 
+def _record_again(model: Module, data: Any, call: Any, placement: Placement | None) -> list[Step]:
+    return _record(Workload(), model, data, call, Recorder(placement, reuses=True))
+
+
+def _for_any_chunks(record: Callable[[Placement], list[Step]]) -> Callable[[Placement], list[Step]]:
+    return lambda placement: record(replace(placement, num_chunks=1))
+
+
+@contextmanager
+def _same_random_state() -> Iterator[None]:
+    states = (random.getstate(), np.random.get_state())
+    try:
+        with torch.random.fork_rng(devices=[]), torch.inference_mode(False):
+            yield
+    finally:
+        random.setstate(states[0])
+        np.random.set_state(states[1])
+
+
+@_same_random_state()
 def _record(work: Workload, model: Any, data: Any, call: Any, recorder: Recorder) -> list[Step]:
-    hollow = _hollow_data(work, data, recorder)
-    original, model = model, _hollow_model(model, recorder)
+    inputs = _meta_data(work, data, recorder)
+    original, model = model, _meta_model(model, recorder)
     masks = [store.train_mask for store in data.node_stores if "train_mask" in store]
     known = len(masks) == 1 and masks[0].dtype == torch.bool and not masks[0].is_meta
     share = int(masks[0].count_nonzero()) / max(1, masks[0].numel()) if known else 0.5
+    if any(map(is_lazy, model.parameters())):  # The first call differs from all later ones.
+        with torch.no_grad(), torch.device("meta"), recorder, Shortcuts(recorder, original):
+            call(model, inputs)
+        recorder.steps.clear()
     saving = torch.autograd.graph.saved_tensors_hooks(recorder.save, lambda x: x)
     with torch.enable_grad(), torch.device("meta"), saving, recorder:
-        with Shortcuts(recorder), _untouched(original):
-            outs = [x for x in tensors_in(call(model, hollow)) if x.requires_grad]
+        with Shortcuts(recorder, original):
+            outs = [x for x in tensors_in(call(model, inputs)) if x.requires_grad]
         loss, work.forward = _loss(outs[0], share, recorder), len(recorder.steps)
         loss.backward()
-    convs = {layers.recipe(m) for m in model.modules() if isinstance(m, MessagePassing)}
-    if isinstance(model, DecoupledSequential) and convs == {layers.RECIPES[GCNConv]}:
+    tasks = [step.sparse for step in recorder.steps if step.sparse]
+    streams = all(task.is_sum and task.relations == 1 for task in tasks) and not recorder.repeated
+    if isinstance(model, DecoupledSequential) and tasks and streams:
         work.result = outs[0].nbytes
     held = [p for p in model.parameters() if not is_lazy(p)]
     work.parameters = sum(p.nbytes for p in held if p.requires_grad and not recorder.is_divided(p))
@@ -110,33 +137,21 @@ def _record(work: Workload, model: Any, data: Any, call: Any, recorder: Recorder
     steps = []
     for step in recorder.steps:
         step.rows[None] = step.rows.get(None, 0) + rows
-        if step.sparse and step.sparse.backward:  # Only the loss's nodes have a gradient at first.
+        if step.sparse and step.sparse.is_backward:
+            # Only the loss's nodes have a gradient at first.
             step, share = step._replace(sparse=step.sparse._replace(nonzero=share)), 1.0
         steps.append(step._replace(whole=step.whole + 2 * work.parameters))
-    if slow := {
-        type(m).__name__
-        for m in model.modules()
-        if isinstance(m, MessagePassing) and layers.recipe(m) is None
-    }:
-        work.notes.append(f"Every rank does all the work of {', '.join(sorted(slow))}.")
+    if recorder.repeated:
+        work.notes.append(
+            f"Every rank does all the work of {', '.join(sorted(recorder.repeated))}."
+        )
+    work.suits_division = not (recorder.repeated or rows) and all(map(_suits_division, tasks))
     return steps
 
 
-@contextmanager
-def _untouched(model: Module) -> Iterator[None]:
-    """A copy shares the model's functions, and a closure among them may hold the model itself."""
-
-    def refuse(*args: Any, **kwargs: Any) -> None:
-        raise RuntimeError("a function in the model refers to the model itself")
-
-    modules = list(model.modules())
-    for module in modules:
-        vars(module)["_call_impl"] = refuse
-    try:
-        yield
-    finally:
-        for module in modules:
-            del vars(module)["_call_impl"]
+def _suits_division(task: Sparse) -> bool:
+    adds_loops = task.has_loops and task.sources != task.targets
+    return not (task.graph < 0 or task.is_reversed or task.returns_weights or adds_loops)
 
 
 def _loss(out: Tensor, share: float, recorder: Recorder) -> Tensor:
@@ -147,29 +162,31 @@ def _loss(out: Tensor, share: float, recorder: Recorder) -> Tensor:
     return F.cross_entropy(out.index_select(0, labels), labels)
 
 
-def _hollow_data(work: Workload, data: Any, recorder: Recorder) -> Any:
-    hollow, divided = HeteroData() if isinstance(data, HeteroData) else Data(), divided_places(data)
+def _meta_data(work: Workload, data: Any, recorder: Recorder) -> Any:
+    meta, divided = HeteroData() if isinstance(data, HeteroData) else Data(), divided_places(data)
     work.nodes = data.num_nodes or 0
     for (kind, key), value in attributes(data).items():
         if key in ("edge_index", "adj_t") and isinstance(value, Tensor | SparseTensor):
-            value = _hollow_graph(work, value, recorder)
+            work.graphs.append((value, *(kind or (None,) * 3)[::2]))
+            value = _meta_graph(work, value, recorder)
         elif isinstance(value, Tensor):
-            rows = isinstance(value, NodeTensor) or (kind, key) in divided
+            rows = (isinstance(value, NodeTensor) and "edge" not in key) or (kind, key) in divided
+            work.on_cpu = work.on_cpu if value.is_meta else value.is_cpu
             value = recorder.new(value.shape, value.dtype, rows).requires_grad_(value.requires_grad)
             work.features += value.nbytes * rows
             work.labels += value.nbytes * (rows and (key == "y" or value.dim() != 2))
             recorder.constants.append(value)
-        (hollow if kind is None else hollow[kind])[key] = value
-    return hollow
+        (meta if kind is None else meta[kind])[key] = value
+    return meta
 
 
-def _hollow_graph(work: Workload, graph: Any, recorder: Recorder) -> Tensor:
+def _meta_graph(work: Workload, graph: Any, recorder: Recorder) -> Tensor:
     plain = type(graph) is Tensor and not is_matrix(graph) and not graph.is_meta
     if is_matrix(graph):
         edges = graph._nnz() if isinstance(graph, Tensor) else graph.nnz()
     else:
         edges = graph.size(-1)
-    hollow, files = torch.empty(2, edges, dtype=torch.int64, device="meta"), None
+    meta, files = torch.empty(2, edges, dtype=torch.int64, device="meta"), None
     work.edges += edges
     work.graph += graph.nbytes if plain else 12 * edges * is_matrix(graph)
     if isinstance(graph, Graph):
@@ -178,13 +195,13 @@ def _hollow_graph(work: Workload, graph: Any, recorder: Recorder) -> Tensor:
         symmetric = graph[0].sum() == graph[-1].sum() and (graph[0, :4096].diff() >= 0).all()
     else:
         symmetric = files is None or files.by_source is None
-    recorder.graphs[id(hollow)] = len(recorder.graphs)
-    work.symmetric.update([recorder.graphs[id(hollow)]] if symmetric else [])
-    return recorder.hold(hollow, divided=False, counted=False)
+    recorder.graphs[id(meta)] = len(recorder.graphs)
+    work.symmetric.update([recorder.graphs[id(meta)]] if symmetric else [])
+    return recorder.hold(meta, divided=False, counted=False)
 
 
-def _hollow_model(model: Module, recorder: Recorder) -> Module:
-    """A copy on meta tensors, without the user's hooks, and with stand-ins for graph layers."""
+def _meta_model(model: Module, recorder: Recorder) -> Module:
+    """A copy on meta tensors and without the user's hooks, whose executor only prices steps."""
     memo: dict[int, Any] = {}
     for module in model.modules():
         for name, value in vars(module).items():
@@ -194,15 +211,26 @@ def _hollow_model(model: Module, recorder: Recorder) -> Module:
                 own = [hook for hook in value.values() if _initializes(hook)]
                 memo.update({id(hook): _nothing for hook in value.values() if hook not in own})
         for x in tensors_in(vars(module)):
-            memo.setdefault(id(x), _hollow_tensor(x, recorder))
+            memo.setdefault(id(x), _meta_tensor(x, recorder))
     model = copy.deepcopy(model, memo).train()
+    swap_layers(model, watches=False)
     for module in model.modules():
         vars(module).pop(_MEMBER, None)
-        if isinstance(module, MessagePassing):
-            vars(module)["forward"] = partial(layers.stand_in, recorder, module)
-        elif isinstance(module, DecoupledSequential):
-            vars(module)["forward"] = partial(layers.chain, recorder, module)
+        for name, hooks in vars(module).items():  # With them, a layer would not lower itself.
+            if name.endswith("_hooks") and isinstance(hooks, dict):
+                for key in [key for key, hook in hooks.items() if hook is _nothing]:
+                    del hooks[key]
+        if isinstance(module, TPLayer | DecoupledSequential):
+            vars(module)["_executor"] = partial(Pricing, recorder)
+        if isinstance(module, TPLayer):
+            vars(module)["_with_pyg"] = partial(_with_pyg, recorder, module)
+        elif isinstance(module, MessagePassing):
+            vars(module)["forward"] = partial(gathered, recorder, module, type(module).forward)
     return model
+
+
+def _with_pyg(recorder: Recorder, layer: TPLayer, reason: str, *arguments: Any) -> Any:
+    return gathered(recorder, layer, layer._pyg.forward, *arguments)
 
 
 def _initializes(hook: Any) -> bool:
@@ -214,12 +242,12 @@ def _nothing(*args: Any, **kwargs: Any) -> None:
     pass
 
 
-def _hollow_tensor(x: Any, recorder: Recorder) -> Any:
+def _meta_tensor(x: Any, recorder: Recorder) -> Any:
     if is_lazy(x):
         kind: Any = UninitializedParameter if isinstance(x, Parameter) else UninitializedBuffer
         return kind(x.requires_grad, device="meta", dtype=x.dtype)
-    hollow = recorder.new(x.shape, x.dtype, isinstance(x, NodeTensor))
-    return Parameter(hollow, x.requires_grad) if isinstance(x, Parameter) else hollow
+    meta = recorder.new(x.shape, x.dtype, isinstance(x, NodeTensor))
+    return Parameter(meta, x.requires_grad) if isinstance(x, Parameter) else meta
 
 
 def _forward(model: Module, data: Any) -> Any:

@@ -38,6 +38,11 @@ def facts_of(x: Tensor, role: str = "the NodeTensor") -> Facts:
     return x._facts(role) if isinstance(x, NodeTensor) else {}
 
 
+def gathered(x: Tensor, name: str) -> Tensor:
+    """The whole tensor, to be read only, for a caller that has warned of the cost itself."""
+    return x._gather(name) if isinstance(x, NodeTensor) else x
+
+
 def is_dropped(x: Tensor) -> bool:
     """Whether dropout made `x`, so that the next step will bring other values."""
     return isinstance(x, NodeTensor) and x._dropped
@@ -56,6 +61,14 @@ def layout_like(group: Group, count: int, *tensors: Any) -> Layout:
     layouts = [x._rows for x in tensors if isinstance(x, NodeTensor)]
     fitting = next((rows for rows in layouts if rows.total == count), None)
     return fitting or (layouts[0].rows(count) if layouts else Layout.even(group, count))
+
+
+def in_ranges(x: Any) -> Any:
+    """With a range of rows on each rank, for code that takes the ranks' rows in turn."""
+    if not isinstance(x, NodeTensor) or x._rows.positions is None:
+        return x
+    rows = x._rows.rows(len(x))
+    return NodeTensor(collectives.move_rows(x._local, x._rows, rows), rows, x._history)
 
 
 def move_in_place(x: Tensor, rows: Layout) -> None:

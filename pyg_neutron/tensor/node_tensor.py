@@ -85,7 +85,7 @@ class NodeTensor(Tensor):
         """What ranks must agree on before they exchange its rows."""
         local = self._local
         return {
-            f"the shape of {role}": (self._rows.counts, *local.shape[1:], local.dtype),
+            f"the shape of {role}": (self._rows.signature, *local.shape[1:], local.dtype),
             f"whether {role} needs a gradient": local.requires_grad and torch.is_grad_enabled(),
             f"the operations or Python numbers that {role} comes from (for a step that depends on "
             "the rank, call .full() or .local() first)": Changing(f"fingerprint {self._history:x}"),
@@ -160,9 +160,10 @@ class NodeTensor(Tensor):
             self._parent._relink_after_write()
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
-        own, group = self._rows.own, self._rows.group
+        rows, group = self._rows, self._rows.group
+        own = f"{rows.count} rows" if rows.positions else f"rows {rows.own.start}:{rows.own.stop}"
         return (
-            f"NodeTensor(shape={list(self.shape)}, rows {own.start}:{own.stop} on rank "
+            f"NodeTensor(shape={list(self.shape)}, {own} on rank "
             f"{group.rank} of {group.size}:\n{self._stored})"
         )
 

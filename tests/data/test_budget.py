@@ -12,7 +12,7 @@ import torch_geometric.nn as pyg
 from torch import nn
 
 import pyg_neutron as pn
-from pyg_neutron.engine.columns import ByColumns
+from pyg_neutron.engine import sums
 from pyg_neutron.graph.stored import StoredTopology
 from pyg_neutron.storage import Streamed
 from pyg_neutron.storage.arrays import Tiled
@@ -236,13 +236,13 @@ def test_constant_features_are_propagated_once_until_something_changes():
     data, convs = graph(), randomized(nn.ModuleList([pyg.GCNConv(12, 8), pyg.GCNConv(8, 3)]))
     model = pn.parallelize(pn.DecoupledSequential(*copy.deepcopy(convs), reorder=False))
     ours = pn.FeatureSlicedData.from_data(data, memory_budget="1MiB")
-    data, blocks = data.clone(), ByColumns._blocks
+    data = data.clone()
 
     def products():
         model.zero_grad(), convs.zero_grad()
         graph = (data.edge_index, data.edge_weight)
         expected = step(lambda x, *_: convs[1](convs[0](x, *graph), *graph), data)
-        with mock.patch.object(ByColumns, "_blocks", autospec=True, side_effect=blocks) as spy:
+        with mock.patch.object(sums, "within_budget", wraps=sums.within_budget) as spy:
             assert_same(step(model, ours, "edge_weight"), expected)
         assert_same_gradients(model, convs)
         return spy.call_count

@@ -81,13 +81,13 @@ def usual_calls(dtype, gat):
     """Each architecture takes one type, and one of the two scores."""
     import pyg_neutron as pn
     from pyg_neutron import kernels
-    from pyg_neutron.engine.attend import attend
     from pyg_neutron.graph import read_edges
     from pyg_neutron.graph.attention import attention_graph
     from pyg_neutron.kernels.counter import Key
     from pyg_neutron.kernels.cuda import triton_spmm
     from pyg_neutron.kernels.cuda.one_pass import OnePass
     from pyg_neutron.kernels.keys import EdgeDropout, Keys
+    from pyg_neutron.ops.attention import attend
 
     triton_spmm.PACK_ENTRIES = 0
     index = torch.stack([torch.arange(200) % 7 + 1, torch.zeros(200, dtype=torch.int64)])

@@ -13,8 +13,6 @@ from torch_geometric.utils import coalesce, remove_self_loops, to_undirected
 
 import pyg_neutron as pn
 from pyg_neutron import kernels
-from pyg_neutron.engine import attend
-from pyg_neutron.engine.fused import fused
 from pyg_neutron.graph import read_edges, topology
 from pyg_neutron.graph.attention import attention_graph
 from pyg_neutron.kernels import digest
@@ -22,6 +20,9 @@ from pyg_neutron.kernels.counter import Key, draw_key
 from pyg_neutron.kernels.cuda import compiler, locality, segments
 from pyg_neutron.kernels.keys import EdgeDropout, Keys
 from pyg_neutron.kernels.matrix import Matrix, RowOrder, sum_dtype
+from pyg_neutron.ops import one_pass
+from pyg_neutron.ops.attention import attend
+from pyg_neutron.ops.phases import edge_scores, edge_softmax, weighted_sum
 
 from support import DOUBLE, assert_same, compare_with_pyg, cuda_code, random_data
 
@@ -53,7 +54,7 @@ def in_triton():
         nullcontext() if GPU else few_programs(),
         mock.patch.object(segments, "segment_limit", lambda entries: 4),
         mock.patch.multiple(triton_spmm, PACK_ENTRIES=0, SCALE_DEGREE=4),
-        mock.patch.object(attend, "PADDED_EDGES", 0),
+        mock.patch.object(one_pass, "PADDED_EDGES", 0),
     ):
         yield
 
@@ -150,6 +151,8 @@ if GPU:
 def check_one_pass(
     heads, depth, width, dtype=torch.float64, loops=None, dropout=0, edge_dim=0, targets=9
 ):
+    from pyg_neutron.kernels.cuda import one_pass
+
     index = awkward_edges(targets=targets)
     index = remove_self_loops(index)[0] if loops == "implicit" else index
 
@@ -159,10 +162,12 @@ def check_one_pass(
         keys = Keys(value if depth == width else source, target, att, 0.3, *edge_term)
         start = 2**32 - 70  # The positions pass a multiple of 2**32.
         drop = EdgeDropout(dropout, Key(2**31 + 5, 7), start, graph.num_edges) if dropout else None
-        out = attend.attend(graph, keys, value, drop)
+        kernel = one_pass.OnePass
+        with mock.patch.object(kernel, "forward", autospec=True, side_effect=kernel.forward) as ran:
+            out = attend(graph, keys, value, drop)
         if kernels.backend(value) is kernels.cuda:
             assert graph.neighbours(False, bool(drop)).adds_loops == (loops == "implicit")
-            assert "OnePass" in str([out.grad_fn, out.grad_fn.next_functions])
+            assert ran.called
         return with_gradients(out, inputs)
 
     inputs = attention_inputs(heads, depth, width, edge_dim, 61, dtype, targets)
@@ -179,7 +184,7 @@ def test_attention_over_edges_that_are_all_masked(mask):
     def run(index, inputs):
         graph = attention_graph(read_edges(index, None, (9, 9)), False)
         value, source, target, att, *edge_term = (x.requires_grad_() for x in inputs)
-        out = attend.attend(graph, Keys(source, target, att, 0.25, *edge_term), value, None)
+        out = attend(graph, Keys(source, target, att, 0.25, *edge_term), value, None)
         return with_gradients(out, [value]) if mask > -torch.inf else out
 
     inputs = attention_inputs(2, 1, 3, 1, 61, torch.float32)[:3]
@@ -200,7 +205,11 @@ def test_attention_in_phases(phases, triton):
         scores, value, source, target, att, *edge_term = (x.requires_grad_() for x in inputs)
         scores = Keys(source, target, att, 0.3, *edge_term) if "score" in phases else scores
         with mock.patch.object(compiler, "has_triton", lambda: triton):
-            out = fused(graph, scores, "softmax" in phases, value if "sum" in phases else None)
+            if "softmax" in phases:
+                out = edge_softmax(graph, scores)
+            else:
+                out = edge_scores(graph, scores) if "score" in phases else scores
+            out = weighted_sum(graph, out, value) if "sum" in phases else out
             return with_gradients(out, inputs)
 
     inputs = attention_inputs(2, 5, 3, 2 * ("features" in phases), 61, torch.float64, targets=6)

@@ -11,8 +11,9 @@ from torch_geometric.data import Data
 from torch_geometric.nn import GATConv, GATv2Conv
 
 import pyg_neutron as pn
-from pyg_neutron.engine import attend, attention, fused
 from pyg_neutron.kernels import blockwise
+from pyg_neutron.kernels.cpu import attention as cpu_attention
+from pyg_neutron.ops import phases
 
 from support import (
     DOUBLE,
@@ -70,7 +71,7 @@ def drawn(name, seed):
 @both_layers
 def test_a_seeded_grid_of_options(name, ranks):
     with (
-        mock.patch.object(fused, "BLOCK", 500),
+        mock.patch.object(phases, "BLOCK", 500),
         mock.patch.dict(blockwise.BLOCK, cpu=500),
         warnings.catch_warnings(),
     ):
@@ -204,20 +205,16 @@ def test_half_precision(name):
 @pytest.mark.ranks(4)
 @pytest.mark.parametrize("edges", [400, 8000])
 def test_one_head_on_four_ranks_divides_the_work(edges):
-    data, work, real = random_data(200, edges), [], attention.fused
+    data, work, real = random_data(200, edges), [], cpu_attention.attention_forward
 
-    def counted(graph, scores, softmax, value=None):
-        channels = scores.att.numel() if isinstance(scores, tuple) else 0
-        work.append(
-            graph.num_edges * (channels + softmax + (0 if value is None else value.size(2)))
-        )
-        return real(graph, scores, softmax, value)
+    def counted(matrix, alpha, keys, softmax, value, out):
+        scored = 0 if keys is None else keys.att.numel()
+        summed = 0 if value is None else value.size(2)
+        work.append(int(matrix.rowptr[-1] - matrix.rowptr[0]) * (scored + softmax + summed))
+        real(matrix, alpha, keys, softmax, value, out)
 
     conv = pn.TPGATv2Conv(5, 16).double()
-    with (
-        mock.patch.object(attention, "fused", counted),
-        mock.patch.object(attend, "fused", counted),
-    ):
+    with mock.patch.object(cpu_attention, "attention_forward", counted):
         conv(data.x, data.edge_index)
         conv(divide(data.x), data.edge_index)
     assert sum(work[1:]) < 0.26 * work[0]

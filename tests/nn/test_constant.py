@@ -13,17 +13,18 @@ from torch_geometric.data import Data
 from torch_geometric.nn import GCNConv, GINConv, GraphConv, SAGEConv
 
 import pyg_neutron as pn
-from pyg_neutron import kernels
 from pyg_neutron.data.placing import place
 from pyg_neutron.distributed.placement import Placement
-from pyg_neutron.engine.pipeline import Pipeline
-from pyg_neutron.nn import base, constant
+from pyg_neutron.engine import reuse
+from pyg_neutron.nn import base
 
 from support import (
     DOUBLE,
     assert_same,
     assert_same_gradients,
+    counting_products,
     divide,
+    on_all_ranks,
     random_data,
     randomized,
     rank,
@@ -46,21 +47,15 @@ def compared(layer):
     model = pn.parallelize(copy.deepcopy(reference))
 
     def step(ours, theirs):
-        model.zero_grad(), reference.zero_grad(), run.reset_mock()
+        model.zero_grad(), reference.zero_grad(), widths.clear()
         out, expected = model(*ours), reference(*theirs)
         assert_same(out, expected)
         for result in (out, expected):
             result.relu_().square().sum().backward()
         assert_same_gradients(model, reference)
-        called = run.called or largest.called
-        run.reset_mock(), largest.reset_mock()
-        return called
+        return any(on_all_ranks(bool(widths)))
 
-    with (
-        mock.patch.multiple(constant, SMALL=1, COLUMNS=1),
-        mock.patch.object(Pipeline, "run", autospec=True, side_effect=Pipeline.run) as run,
-        mock.patch.object(kernels, "maximum", wraps=kernels.maximum) as largest,
-    ):
+    with mock.patch.multiple(reuse, SMALL=1, COLUMNS=1), counting_products() as widths:
         yield model, step
 
 
@@ -121,15 +116,15 @@ def test_nothing_is_kept_under_a_budget_or_without_reuse():
         assert all(step([tight.x, tight.edge_index], theirs) for _ in range(2))
         model.propagator = pn.ChunkedPropagator(reuse=False)
         assert all(step(theirs, theirs) for _ in range(2))
-        assert model not in constant._kept
+        assert model not in reuse._kept
 
 
 def test_the_result_dies_with_the_input_and_is_not_copied():
     data = random_data()
     with compared(LAYERS["GCN"]()) as (model, step):
         step(*[[data.x, data.edge_index]] * 2)
-        kept = weakref.ref(constant._kept[model].result[0])
-        assert copy.deepcopy(model) not in constant._kept
+        kept = weakref.ref(reuse._kept[model].result[0])
+        assert copy.deepcopy(model) not in reuse._kept
         del data.x
         gc.collect()
         assert kept() is None
@@ -139,11 +134,11 @@ def test_no_bit_depends_on_earlier_steps():
     data = random_data()
     data = pn.FeatureSlicedData.from_data(Data(x=data.x.float(), edge_index=data.edge_index))
     model = pn.TPGCNConv(5, 2)
-    with mock.patch.object(constant, "SMALL", 1), mock.patch.object(base, "FEW_ROWS", 0):
+    with mock.patch.object(reuse, "SMALL", 1), mock.patch.object(base, "FEW_ROWS", 0):
         first = model(data.x, data.edge_index)
         assert_same(model(data.x, data.edge_index), first.full(), tol=0)
-        kept = constant._kept[model]
+        kept = reuse._kept[model]
         model(F.dropout(data.x), data.edge_index)  # It is wider, and known to be new each time.
-        assert constant._kept[model] is kept
+        assert reuse._kept[model] is kept
         model(data.x * 2, data.edge_index)
         assert_same(model(data.x, data.edge_index), first.full(), tol=0)

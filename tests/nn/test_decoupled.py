@@ -10,7 +10,7 @@ from torch import nn
 from torch_geometric import nn as pyg
 
 import pyg_neutron as pn
-from pyg_neutron.nn.decoupled import blocks
+from pyg_neutron.engine import blocks
 
 from support import (
     assert_same,

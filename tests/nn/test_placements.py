@@ -20,14 +20,16 @@ from torch_geometric.utils import dropout_edge
 import pyg_neutron as pn
 from pyg_neutron.data.placing import place
 from pyg_neutron.distributed.placement import Placement
-from pyg_neutron.engine.tasks import Schedule, hops
-from pyg_neutron.nn.decoupled import line
+from pyg_neutron.engine import executor
+from pyg_neutron.engine.schedule import Schedule
+from pyg_neutron.tensor import layout_of
 
 from support import (
     DOUBLE,
     assert_equal_on_all_ranks,
     assert_same,
     assert_same_gradients,
+    counting_products,
     cuda_code,
     needs_interpreter,
     random_data,
@@ -83,7 +85,7 @@ def compare(reference, model, data, placement, *keys, learned=("x",)):
 
 
 def counting_chains():
-    return mock.patch.object(line, "run_chain", wraps=line.run_chain)
+    return mock.patch.object(executor, "Chain", wraps=executor.Chain)
 
 
 CHAINS = {
@@ -294,9 +296,9 @@ def test_with_recomputation_no_rank_keeps_an_activation_or_a_cut_copy_of_the_edg
 def test_with_a_rank_for_each_task_each_runs_one():
     data = place(random_data(), Placement(4, 2, strategy="task"))
     model = pn.DecoupledSequential(pyg.GCNConv(5, 4), pyg.GCNConv(4, 3), reorder=False).double()
-    with counting_chains() as chains:
+    with counting_products() as widths:
         model(data.x, data.edge_index)
-    assert [list(task.side.ranks) for task in chains.call_args[0][1]] == [[0], [2], [1], [3], [0]]
+    assert set(widths) == [set(), set(), {4}, {3}][rank()]
 
 
 @pytest.mark.ranks(3)
@@ -328,8 +330,7 @@ def test_the_approximate_pipeline_drops_just_the_edges_from_later_subgraphs(atte
         placed = place(data, Placement(3, first, approximate_subgraphs=3))
         with counting_chains() as chains:
             actual = step(model, placed, *keys)
-        counts, parts = map(torch.tensor, chains.call_args[0][0].split())
-        orders.append(parts.repeat_interleave(counts))
+        orders.append(chains.call_args[0][-1].chunk_of_nodes())
         index, weight = pyg.conv.gcn_conv.gcn_norm(data.edge_index, data.edge_weight, 40)
         kept = orders[-1][index[0]] <= orders[-1][index[1]]
         assert 0.5 < kept.float().mean() < 0.9
@@ -337,7 +338,8 @@ def test_the_approximate_pipeline_drops_just_the_edges_from_later_subgraphs(atte
         with mock.patch.object(layer, "normalize", False, create=True):
             assert_same(actual, step(layer, thin, *keys))
         assert_same_gradients(model, layer)
-    assert Schedule.of(placed.x._rows, True).chunks != Schedule.of(placed.x._rows, True).chunks
+    rows = layout_of(placed.x)
+    assert Schedule.of(rows, True).chunks != Schedule.of(rows, True).chunks
     assert_same(model.eval()(placed.x, placed.edge_index), layer(data.x, data.edge_index))
 
 
@@ -361,7 +363,7 @@ def test_the_pipeline_runs_attention_in_one_pass():
     data = random_data(6, 14)
     reference = randomized(Layered(pyg.GATv2Conv(5, 2), nn.ELU(), pyg.GATConv(2, 3)))
     model = pn.DecoupledSequential(*copy.deepcopy(reference).chain, reorder=False)
-    with cuda_code(triton=True), mock.patch.object(hops.WithWeights, "__init__", None):
+    with cuda_code(triton=True), mock.patch("pyg_neutron.ops.attention.InPhases", None):
         compare(reference, model, data, Placement(2, 1, num_chunks=2))
 
 

@@ -51,8 +51,8 @@ def plan_for(model, data=SIZES, world_size=4, **options):
 def widths(model, data):
     """Of the forward P tasks."""
     work = read_workload(model, data)
-    tasks = [step.sparse for step in work.steps if step.sparse and not step.sparse.backward]
-    return [task.width // task.itemsize for task in tasks], " ".join(work.notes)
+    tasks = [step.sparse for step in work.steps if step.sparse and not step.sparse.is_backward]
+    return [task.width for task in tasks], " ".join(work.notes)
 
 
 def test_free_form_and_lazy_models_are_followed():
@@ -143,7 +143,7 @@ def test_papers100m_is_planned_from_its_sizes():
     plan = plan_for(model, sizes, 8, strategy="tensor", memory_budget=200 << 30)
     floor = 4 * sizes["num_edges"] + 4 * sizes["num_nodes"] * (128 + 172) / 8
     assert floor < plan.memory[0] < 4 * floor
-    sent = 4 * (4 * sizes["num_nodes"] * 172 / 8) * 7 / 8
+    sent = 4 * (4 * sizes["num_nodes"] * 128 / 8) * 7 / 8  # On the last map's narrower side.
     assert plan.traffic[0] == pytest.approx(sent, rel=1e-3)
     assert plan.time > sent / RATES["exchange"] / 2
     assert re.search(r"0-7 +T by rows, P by columns +[\d.]+ s +[\d.]+ GiB", str(plan))
@@ -173,12 +173,13 @@ def test_a_first_layer_that_reuses_its_propagation_sends_nothing():
     assert sent(torch.nn.Dropout()) == pytest.approx(2 * 100 + 4 * 8, rel=0.01)
 
 
-def test_auto_separates_the_tasks_where_that_pays():
+def test_auto_divides_the_edges_or_the_tasks_where_that_pays():
     """`tensor` sends less, but with few columns its ranks repeat each other's work."""
     dense = {"num_nodes": 10**6, "num_edges": 10**8, "num_features": 4096}
     model, rates = chain(4096, 512, 16), {**RATES, "dense": 1e14}
     assert plan_for(model, dense, 8, hardware={**rates, "exchange": 1e8}).strategy == "tensor"
-    assert plan_for(model, dense, 8, hardware=rates).strategy == "hybrid"
+    assert plan_for(model, dense, 8, hardware=rates).strategy == "rows"
+    assert plan_for(model, dense, 8, hardware=rates, num_chunks=4).strategy == "hybrid"
 
 
 def test_a_budget_is_met_in_memory_or_else_by_streaming():

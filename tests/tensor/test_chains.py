@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from support import DOUBLE, assert_same, divide, effort
+from support import DOUBLE, assert_same, divide, effort, partitioned
 
 
 class Draw:
@@ -196,10 +196,19 @@ def run(seed, names, convert):
 
 @pytest.mark.ranks(1, 2, 3, 4)
 def test_random_chains(ranks):
+    check_chains(range(1000 * ranks, 1000 * ranks + effort(400)), divide)
+
+
+@pytest.mark.ranks(2, 3)
+def test_random_chains_on_partitioned_rows(ranks):
+    check_chains(range(7000 * ranks, 7000 * ranks + effort(400)), partitioned)
+
+
+def check_chains(seeds, convert):
     ran = set()
-    for seed in range(first := 1000 * ranks, first + effort(400)):
+    for seed in seeds:
         names = random.Random(-seed).choices(list(OPERATIONS), k=4)
-        (expected, grads), (actual, ours) = (run(seed, names, f) for f in (lambda x: x, divide))
+        (expected, grads), (actual, ours) = (run(seed, names, f) for f in (lambda x: x, convert))
         for (name, wanted), (_, found) in zip(expected, actual, strict=True):
             what = f"seed {seed}, {name} in {names}"
             failed = isinstance(wanted, Exception)

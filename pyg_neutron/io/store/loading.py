@@ -2,12 +2,19 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
+import torch
+
+from ... import kernels
 from ...data.attributes import Place, is_divided
 from ...data.budgeting import fixed_bytes, is_streamed
+from ...data.dividing import balanced_counts
 from ...distributed import Group, Layout
 from ...distributed.agreement import Agreement, hash_of
+from ...engine.divided import DividedGraph
+from ...engine.shards import Cut, EdgeList, Shard
 from ...graph import Graph
 from ...graph.stored import CPU, StoredTopology
 from ...storage import Budget, Streamed
@@ -17,7 +24,7 @@ from .reader import StoreReader
 
 
 def load_values(
-    path: Any, group: Group, budget: Budget | None
+    path: Any, group: Group, budget: Budget | None, divides_edges: bool = False
 ) -> tuple[dict[Place, Any], dict[Any, int]]:
     """The attributes, and the number of nodes of each type."""
     with Agreement(group, "load") as agreement:
@@ -25,9 +32,35 @@ def load_values(
             store = StoreReader(path)
             agreement.require({"the saved graph": _content(store.content)})
             agreement.require({"'memory_budget'": budget and budget.total})
-            return _read(store, group, budget)
+            layouts, shares = _own_edges(store, group) if divides_edges else ({}, {})
+            values, nodes = _read(store, group, budget, layouts)
         except (KeyError, TypeError, AttributeError) as error:
             raise damaged(path, f"its manifest is incomplete ({error!r})") from error
+    graphs = {}
+    for kind in list(shares):  # Building a shard takes exchanges, so it follows all checks.
+        graphs[kind, "edge_index"] = DividedGraph.from_shard(Shard(*shares.pop(kind)))
+    return graphs | values, nodes
+
+
+def _own_edges(store: StoreReader, group: Group) -> tuple[dict[Any, Layout], dict[Any, Any]]:
+    """Ranges of nodes with about as many edges each, and the arguments of this rank's shards."""
+    costs = {_kind(x): torch.ones(x["count"], dtype=torch.int64) for x in store.content["nodes"]}
+    entries = {_kind(entry): (entry, store.pointers(entry)) for entry in store.content["edges"]}
+    for kind, (_, pointers) in entries.items():
+        costs[kind and kind[2]] += pointers.diff()
+    layouts = {
+        kind: Layout(group, balanced_counts(cost, group.size), row_groups=group.size)
+        for kind, cost in costs.items()
+    }
+    shares = {}
+    for kind, (entry, pointers) in entries.items():
+        cut = Cut(layouts[kind and kind[0]], layouts[kind and kind[2]], group.size)
+        own = pointers[cut.targets.own.start : cut.targets.own.stop + 1]
+        source, positions = store.edges(entry, int(own[0]), int(own[-1]))
+        target = kernels.expand(own - own[0], len(source)) + cut.targets.own.start
+        edges = EdgeList(source, target, positions)
+        shares[kind] = (cut, edges, entry["count"], store.fingerprint(entry))
+    return layouts, shares
 
 
 def _content(manifest: dict[str, Any]) -> str:
@@ -40,8 +73,9 @@ def _kind(entry: dict[str, Any]) -> Any:
 
 
 def _read(
-    store: StoreReader, group: Group, budget: Budget | None
+    store: StoreReader, group: Group, budget: Budget | None, layouts: dict[Any, Layout]
 ) -> tuple[dict[Place, Any], dict[Any, int]]:
+    """With `layouts` for the node types, it leaves out the graphs."""
     nodes = {_kind(entry): entry["count"] for entry in store.content["nodes"]}
     edges = {_kind(entry): entry for entry in store.content["edges"]}
     plans = {}
@@ -65,6 +99,7 @@ def _read(
     values: dict[Place, Any] = {
         (kind, "edge_index"): Graph(StoredTopology(store.graph(entry), budget))
         for kind, entry in edges.items()
+        if not layouts
     }
     for entry in store.content["attributes"]:
         place = (_kind(entry), entry["name"])
@@ -72,9 +107,9 @@ def _read(
             values[place] = store.other(entry)
             continue
         shape, _, divided, streams = plans[place]
-        rows = (
-            Layout(group, Layout.even(group, shape[0]).counts, budget=budget) if divided else None
-        )
+        rows = None
+        if divided:
+            rows = layouts.get(place[0]) or replace(Layout.even(group, shape[0]), budget=budget)
         array = store.array(entry["array"], rows.own if rows else None)
         x = Streamed.of(array, budget, CPU) if budget and streams else array.mapped()
         if budget is not None:

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 import xxhash
+from torch import Tensor
 
 from ...graph.files import GraphFiles, Side
 from ...storage.arrays import FileArray, OpenFile, ranges
@@ -58,8 +59,30 @@ class StoreReader:
         by_target, by_source = self._side(entry["by_target"], size[::-1], count), None
         if not entry["symmetric"] or size[0] != size[1]:
             by_source = self._side(entry["by_source"], size, count)
+        return GraphFiles(size, by_target, by_source, self.fingerprint(entry))
+
+    def fingerprint(self, entry: dict[str, Any]) -> str:
         sums = [array["checksum"] for array in entry["by_target"].values()]
-        return GraphFiles(size, by_target, by_source, xxhash.xxh3_64_hexdigest(repr(sums).encode()))
+        return xxhash.xxh3_64_hexdigest(repr(sums).encode())
+
+    def pointers(self, entry: dict[str, Any]) -> Tensor:
+        """Where the edges into each target begin."""
+        array = self.array(entry["by_target"]["rowptr"])
+        self._check_pointers(array, entry["size"][1], entry["count"])
+        return array.read(0, len(array))
+
+    def edges(self, entry: dict[str, Any], start: int, stop: int) -> tuple[Tensor, Tensor]:
+        """A range of the edges by target: their sources, and their places in the user's order."""
+        side, count, dtype = entry["by_target"], stop - start, position_dtype(entry["count"])
+        if any(self.declared(side[name]) != (entry["count"],) for name in side.keys() - {"rowptr"}):
+            raise damaged(self.path, f"its arrays must hold {entry['count']} edges")
+        col = self.array(side["col"], slice(start, stop))
+        self._check_ids(col, torch.int32, count, entry["size"][0])
+        if "order" not in side:
+            return col.read(0, count), torch.arange(start, stop, dtype=dtype)
+        order = self.array(side["order"], slice(start, stop))
+        self._check_ids(order, dtype, count, entry["count"])
+        return col.read(0, count), order.read(0, count)
 
     def _side(self, entry: dict[str, Any], shape: tuple[int, ...], count: int) -> Side:
         """Another program may have written it, so the checksums do not vouch for the ids."""

@@ -22,6 +22,7 @@ from ...graph.stored import edge_blocks
 from ...storage import blocks_of
 from ...storage.arrays import ranges
 from ...tensor import NodeTensor, facts_of, layout_of, local_of
+from ...tensor.access import in_ranges
 from .texts import BLOCK, Texts
 from .writer import StoreWriter
 
@@ -35,7 +36,7 @@ def save_data(
     progress: bool = False,
     group: Group = ALONE,
 ) -> None:
-    values = {at: unplaced(x) for at, x in attributes(data).items()}
+    values = {at: in_ranges(unplaced(x)) for at, x in attributes(data).items()}
     failure = None
     with Agreement(group, "save") as agreement:
         check_graphs(data)

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from torch.nn import Module
 from torch_geometric.nn import GATConv, GATv2Conv, GCNConv, MessagePassing
 
+from ...engine.modules import Function
 from ..attention import TPGATConv, TPGATv2Conv
 from ..gcn import TPGCNConv
 
@@ -18,20 +19,6 @@ REORDERED = (GCNConv, GATConv, GATv2Conv, TPGCNConv, TPGATConv, TPGATv2Conv)
 class Link(NamedTuple):
     name: str
     arity: int  # Takes `x`, then the graph, then the edges' values.
-
-
-class Function(Module):
-    """Holds a plain function, such as `torch.relu`, among the modules."""
-
-    def __init__(self, function: Callable[..., Any]) -> None:
-        super().__init__()
-        self.function = function
-
-    def forward(self, *args: Any) -> Any:
-        return self.function(*args)
-
-    def extra_repr(self) -> str:
-        return getattr(self.function, "__name__", repr(self.function))
 
 
 def read_chain(arguments: Sequence[Any]) -> list[tuple[Link, Module]]:

@@ -3,20 +3,20 @@
 from __future__ import annotations
 
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
-from torch.nn import Module
+from torch.nn import Module, Sequential
 from torch_geometric.typing import Adj
 
+from ..._compat import has_hooks
+from ...engine.executor import Executor, Outline
+from ...engine.rewrites import with_hops
+from ...engine.steps import Call, Step
 from ...kernels.eager import eager
-from ..base import add_bias, has_hooks, swap_layers
-from ..gcn import TPGCNConv, normalized
+from ..base import SWAPS, TPLayer, swap_layers
 from .chain import REORDERED, check_reorderable, read_chain
-from .line import Line, is_placed
-from .recompute import recomputed
-from .streaming import Streaming, has_budget
-from .transform import Transform
 
 
 class DecoupledSequential(Module):
@@ -39,6 +39,8 @@ class DecoupledSequential(Module):
         recompute: Keeps only the T tasks' input, and computes their activations again in backward,
             by blocks of rows (NeutronTask, 2025).
     """
+
+    _executor: Callable[..., Executor] = Executor  # The planner gives its copy another.
 
     def __init__(
         self,
@@ -91,87 +93,47 @@ class DecoupledSequential(Module):
             warnings.warn(
                 "DecoupledSequential has no propagation that uses 'edge_weight'", stacklevel=2
             )
-        pending: list[Module] = []
-        line: Line | Streaming | None = None
-        if is_placed(x) and last is not None:
-            layers = sum(link.arity > 1 for link in self._links)
-            line = Line(x, layers, self.training, self.recompute)
-        elif has_budget(x):
-            line = Streaming(x, self)
+        layers = sum(link.arity > 1 for link in self._links)
+        outline = Outline(layers, self.reorder, self.recompute, self.training, _last_width(self))
+        executor = self._executor({"x": x}, outline)
         for at, link in enumerate(self._links):
             module, graph = self[at], (edge_index, edge_weight)[: link.arity - 1]
-            if link.arity == 1:
-                pending.append(module)
-            elif self.reorder and has_hooks(module):
-                raise _refusal(module, "hooks on it")
-            elif self.reorder and at != last:
-                pending.append(Transform(module))
-            elif line is not None:
-                self._extend(line, module, pending, *graph)
-                pending = []
+            if graph and self.reorder:
+                steps = self._decoupled(module, executor.peek(), graph, is_last=at == last)
+            elif graph and executor.sees_ahead and _lowers(module, executor.peek(), graph):
+                steps = module._lower(executor.peek(), *graph)
             else:
-                x, pending = self._convolve(module, pending, x, *graph), []
-        if line is None:
-            return self._transform(pending, x)
-        line.transform(pending)
-        return line.result()
+                steps = [Call(module, arguments=graph)]
+            executor.add(steps, is_layer=bool(graph))
+        return executor.result()
 
-    def _extend(
-        self,
-        line: Line | Streaming,
-        conv: Any,
-        before: list[Module],
-        edge_index: Adj,
-        *weight: Tensor | None,
-    ) -> None:
-        """`_convolve`, as tasks of a pipeline or a stream where that can be done."""
-        line.transform(before)
-        hops, values = self.hops if self.reorder else 1, weight[0] if weight else None
-        if not line.convolve(conv, edge_index, values, hops, self.teleport, self.reorder):
-            line.eagerly(lambda x: self._convolve(conv, [], x, edge_index, *weight))
-
-    def _transform(self, modules: list[Module], x: Tensor) -> Tensor:
-        if self.recompute:
-            return recomputed(modules, x)
-        for module in modules:
-            x = module(x)
-        return x
-
-    def _convolve(
-        self, conv: Any, before: list[Module], x: Tensor, edge_index: Adj, *weight: Tensor | None
-    ) -> Tensor:
-        """The T tasks `before` a convolution, then the convolution."""
-        values = weight[0] if weight else None
-        is_gcn = type(conv) is TPGCNConv
-        splits = is_gcn and not conv._obstacle(x) and (self.reorder or not has_hooks(conv))
-        if splits and self.recompute and before:
-            return self._convolve_within(conv, before, x, edge_index, values)
-        x = self._transform(before, x)
-        if not self.reorder:
-            return conv(x, edge_index, *weight)
-        if is_gcn:
-            run, reason = conv._convolve, conv._obstacle(x)
-        else:
-            run, reason = conv._attend, conv._attention_obstacle(x, edge_index, values, False)
-        if reason:
+    def _decoupled(self, conv: Any, x: Tensor, graph: tuple[Any, ...], is_last: bool) -> list[Step]:
+        """The last layer takes all hops. The others keep only their T tasks."""
+        if has_hooks(conv):
+            raise _refusal(conv, "hooks on it")
+        if not is_last:
+            return with_hops(conv._lower(x, graph[0]), 0, 0.0)
+        if reason := conv._obstacle(x, *graph):
             raise _refusal(conv, reason)
-        return run(x, edge_index, values, hops=self.hops, teleport=self.teleport)
+        return with_hops(conv._lower(x, *graph), self.hops, self.teleport)
 
-    def _convolve_within(
-        self,
-        conv: TPGCNConv,
-        before: list[Module],
-        x: Tensor,
-        edge_index: Adj,
-        weight: Tensor | None,
-    ) -> Tensor:
-        """With a GCN's linear map inside the recomputed stretch, its input is not kept either."""
-        z = recomputed([*before, conv.lin], x)
-        operator = normalized(conv, z, edge_index, weight, conv.improved)
-        out = conv.propagator._multiply(
-            [operator] * (self.hops if self.reorder else 1), z, self.teleport
-        )
-        return add_bias(out, conv.bias)
+
+def _lowers(module: Module, x: object, graph: tuple[Any, ...]) -> bool:
+    """Whether the module's steps do all that a call of it would."""
+    if type(module) not in SWAPS.values() or not isinstance(module, TPLayer) or has_hooks(module):
+        return False
+    return module._joins_chains and isinstance(x, Tensor) and not module._obstacle(x, *graph)
+
+
+def _last_width(container: Module) -> int:
+    """The width of the result, as far as the modules state it."""
+    for module in reversed(list(container.children())):
+        if isinstance(module, Sequential) and (inner := _last_width(module)):
+            return inner
+        width = getattr(module, "out_channels", None) or getattr(module, "out_features", None)
+        if isinstance(width, int):
+            return width * (getattr(module, "heads", 1) if getattr(module, "concat", 0) else 1)
+    return 0
 
 
 def _refusal(conv: Module, reason: str) -> ValueError:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from numbers import Number
 from types import EllipsisType, NoneType
 from typing import Any
@@ -76,7 +77,8 @@ def map_tensors(convert: Callable[[Any], Any], value: Any) -> Any:
 class Call:
     def __init__(self, func: Any, args: Any, kwargs: dict[str, Any]) -> None:
         self.func, self.args, self.kwargs = func, tuple(args), kwargs
-        self.name: str = getattr(func, "__name__", str(func))
+        named = func.func if isinstance(func, partial) else func
+        self.name: str = getattr(named, "__name__", str(func))
         if self.name in ("__get__", "__set__"):
             self.name = getattr(func.__self__, "__name__", self.name)
 

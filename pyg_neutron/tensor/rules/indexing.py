@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 
 from ...distributed import collectives
-from ...distributed.agreement import Agreement
-from ...distributed.layout import Layout
+from ...distributed.agreement import Agreement, hash_of
+from ...distributed.layout import Layout, Positions
 from ...kernels import readings
 from ...kernels.dense import take_rows
 from ..equality import equal_on_all_ranks, same_mask
@@ -86,6 +86,8 @@ def _getitem(call: Call) -> Any:
         if row is None or len(row) == 0:
             return NotImplemented
         return gathered(Call(call.func, (row, (0, *rest)), {}))
+    if _skips_among_positions(x, first):
+        return NotImplemented
     if isinstance(first, slice) or (_is_mask(first) and first.dim() > 0):
         if not all(map(_is_basic, rest)):
             return NotImplemented
@@ -100,6 +102,13 @@ def _getitem(call: Call) -> Any:
         rows, positions = _fetch(x, first, "indexing", lowest=-len(x))
         return rows[(positions, *rest)]
     return NotImplemented
+
+
+def _skips_among_positions(x: NodeTensor, index: Any) -> bool:
+    """Such a slice is no view of the stored rows."""
+    return (
+        x._rows.positions is not None and isinstance(index, slice) and index.step not in (None, 1)
+    )
 
 
 def _select(x: NodeTensor, index: Any) -> NodeTensor | None:
@@ -118,7 +127,7 @@ def _selection(x: NodeTensor, index: Any) -> tuple[Any, Layout] | None:
     A mask of one axis becomes the positions of those rows.
     """
     rows, group = x._rows, x._rows.group
-    divided = isinstance(index, NodeTensor) and index._rows == rows
+    divided = isinstance(index, NodeTensor) and index._rows == rows and rows.positions is None
     if isinstance(index, Tensor) and not divided:
         index = whole_of(index, "indexing")
     is_mask = isinstance(index, Tensor)
@@ -136,6 +145,9 @@ def _selection(x: NodeTensor, index: Any) -> tuple[Any, Layout] | None:
     if not (divided or (same_mask(index, group) if is_mask else agreement.alike)):
         return None
 
+    if rows.positions is not None:
+        own, selected = _among_positions(index, rows, rows.positions)
+        return own if isinstance(own, slice) else own.to(x.device), selected
     if divided:
         own = index._local.bool()
         own = own.nonzero().view(-1) if own.dim() == 1 else own
@@ -153,6 +165,28 @@ def _selection(x: NodeTensor, index: Any) -> tuple[Any, Layout] | None:
         slice(mine[0] - start, mine[-1] - start + 1, mine.step) if mine else slice(0, 0, mine.step)
     )
     return own, Layout(group, tuple(np.diff(before).tolist()))
+
+
+def _among_positions(index: Any, rows: Layout, positions: Positions) -> tuple[Any, Layout]:
+    """`_selection`, where this rank's rows are no range. The last one is kept."""
+    name = str(index) if isinstance(index, slice) else readings.fingerprints([index])[0]
+    if (last := positions.derived.get("selection")) is not None and last[0] == name:
+        return last[1]
+    with torch.inference_mode(False):
+        if isinstance(index, slice):
+            start, stop, _ = index.indices(rows.total)
+            bounds = torch.tensor([start, max(start, stop)])
+            own: Any = slice(*torch.searchsorted(positions.own, bounds).tolist())
+            chosen = positions.own[own] - start
+        else:
+            mask = index.bool().cpu()
+            own = mask[positions.own]
+            chosen = mask.flatten().cumsum(0).view(mask.shape)[positions.own][own] - 1
+            own = own.nonzero().view(-1) if own.dim() == 1 else own
+    counts = tuple(count for (count,) in rows.group.share(len(chosen)))
+    new = Positions(hash_of((positions.fingerprint, name)), chosen)
+    positions.derived["selection"] = name, (own, Layout(rows.group, counts, positions=new))
+    return positions.derived["selection"][1]
 
 
 def _selected(mask: Tensor, rows: Layout) -> tuple[Tensor, tuple[int, ...]]:
@@ -178,6 +212,8 @@ def _fetch(x: NodeTensor, index: Tensor, name: str, lowest: int) -> tuple[Tensor
             bad = low if low < lowest else high
             raise IndexError(f"index {bad} is out of bounds for {rows.total} rows")
     index = index.long() % rows.total if low < 0 else index.long()
+    if (slots := collectives.slots_of_ids(rows, x.device)) is not None:
+        index = slots[index]
     if index.numel() < rows.total // 8:
         wanted, positions = index.unique(return_inverse=True)
     else:  # Marking is faster than sorting.
@@ -187,10 +223,7 @@ def _fetch(x: NodeTensor, index: Tensor, name: str, lowest: int) -> tuple[Tensor
     if len(wanted) > 0.9 * rows.total:
         warn_if_large(name, x.numel() * x.itemsize)
 
-    receive = torch.searchsorted(wanted, wanted.new_tensor(rows.bounds)).diff().tolist()
-    send = [count for (count,) in group.transpose([[count] for count in receive])]
-    asked = collectives.send_rows(wanted, group, send, receive) - rows.own.start
-    arrived = collectives.send_rows(x._local.index_select(0, asked), group, receive, send)
+    arrived = collectives.fetch_slots(x._local, rows, wanted)
     return collectives.release(arrived, group), positions
 
 
@@ -213,7 +246,7 @@ def _setitem(call: Call) -> Any:
     if not isinstance(x, NodeTensor) or not isinstance(value, Tensor | int | float):
         return NotImplemented
     first, rest = _parts(x, index)
-    if not all(map(_is_basic, rest)):
+    if not all(map(_is_basic, rest)) or _skips_among_positions(x, first):
         return NotImplemented
     plain = [value] if isinstance(value, Tensor) and not isinstance(value, NodeTensor) else []
     if isinstance(first, slice):

@@ -20,10 +20,12 @@ from .call import Call, rule
 
 
 def start_of(rows: Layout, x: Tensor, row: int) -> int | Tensor:
-    """Where `x`, the rows from `row` on, lies in the whole tensor.
+    """Where `x`, the rows from slot `row` on, lies in the whole tensor.
 
-    That is its first position or, in a receptive field, the ids of its rows.
+    That is its first position or, if its rows are no range there, the ids of its rows.
     """
+    if isinstance(own := rows.index(x.device), Tensor):
+        return own[row - rows.own.start :][: len(x)]
     if rows.ids is not None:
         return rows.ids[row : row + len(x)].to(x.device)
     return row * math.prod(x.shape[1:])

@@ -147,8 +147,11 @@ def _extreme(call: Call, x: NodeTensor, dims: tuple[int, ...], keepdim: bool) ->
     if call.name.startswith("arg") or (call.name == name and along):
         # The first of equal values wins, within a rank and between ranks.
         values, ids = getattr(local, name)(0, True) if len(local) else (local, local.long())
-        values, winner = getattr(_candidates(values, rows), name)(0, True)
-        ids = _candidates(ids + rows.own.start, rows).gather(0, winner)
+        own = rows.index(ids.device)
+        ids = _candidates(ids + own.start if isinstance(own, slice) else own[ids], rows)
+        ids, order = ids.sort(0)
+        values, winner = getattr(_candidates(values, rows).gather(0, order), name)(0, True)
+        ids = ids.gather(0, winner)
         pair = (values, ids) if keepdim else (values.squeeze(0), ids.squeeze(0))
         return pair[1] if call.name != name else getattr(torch.return_types, name)(pair)
 

@@ -1,0 +1,120 @@
+"""Divides the edges among the ranks: each goes to the rank of its target."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch_geometric.data import Data, HeteroData
+
+from .. import _compat
+from ..distributed import Group, Layout
+from ..distributed.agreement import hash_of
+from ..distributed.layout import Positions
+from ..engine.divided import DividedGraph
+from ..engine.placed import unplaced
+from ..engine.shards import BLOCK, Cut, cut_out
+from ..graph import Graph
+from ..graph.stored import StoredTopology, edge_blocks
+from ..kernels.digest import digest
+from ..kernels.matrix import balanced_bounds
+from ..tensor import NodeTensor
+from .attributes import attributes, describe, is_on_edges, name_of, usable_graphs
+from .partitions import Partition, owners_of
+from .transfer import laid_out
+
+NodeType = str | None
+
+
+def balanced_counts(costs: Tensor, size: int) -> tuple[int, ...]:
+    """Ranges of nodes with about the same sum of `costs`."""
+    bounds = balanced_bounds(torch.cat([costs.new_zeros(1), costs.cumsum(0)]), size)
+    return tuple(torch.tensor(bounds).diff().tolist())
+
+
+def counts_by_edges(data: Data | HeteroData, size: int) -> dict[NodeType, tuple[int, ...]]:
+    """For each node type, ranges with about as many edges into them. A node counts as one more."""
+    costs = {
+        _compat.type_of(store): torch.ones(store.num_nodes or 0, dtype=torch.int64)
+        for store in data.node_stores
+    }
+    for store, (_, targets) in usable_graphs(data):
+        costs[targets] += _in_degree(store.edge_index, len(costs[targets]))
+    return {kind: balanced_counts(cost, size) for kind, cost in costs.items()}
+
+
+def _in_degree(graph: Tensor, count: int) -> Tensor:
+    if isinstance(graph, Graph) and isinstance(topology := graph._topology, StoredTopology):
+        return graph.prepared(topology.size).degree(1).cpu()
+    return sum(torch.bincount(b[1].cpu(), minlength=count) for b in edge_blocks(graph, BLOCK))  # type: ignore[return-value]
+
+
+def _layouts(data: Any, group: Group, partition: Partition | None) -> dict[NodeType, Layout]:
+    counts = counts_by_edges(data, group.size)
+    layouts = {kind: Layout(group, each) for kind, each in counts.items()}
+    for kind, owners in ({} if partition is None else owners_of(data, partition, group)).items():
+        own = (owners == group.rank).nonzero().view(-1)
+        counts[kind] = tuple(torch.bincount(owners, minlength=group.size).tolist())
+        is_ranges = bool((owners.diff() >= 0).all())
+        positions = None if is_ranges else Positions(hash_of(digest(owners)), own)
+        layouts[kind] = Layout(group, counts[kind], positions=positions)
+    return layouts
+
+
+def divide(
+    data: Any,
+    group: Group,
+    row_groups: int,
+    partition: Partition | None = None,
+    originals: Mapping[Any, Any] | None = None,
+    divides_attributes: bool = False,
+) -> Any:
+    """A `FeatureSlicedData` like `data` whose graphs are cut into so many shards.
+
+    `originals` are its attributes before they were divided, if every rank has those. Data whose
+    edges are divided already keeps its nodes where they are, unless there is a `partition`.
+    """
+    out, layouts = copy.copy(data), {}
+    for store, (sources, targets) in usable_graphs(out):
+        graph = store.edge_index
+        if isinstance(graph, DividedGraph) and partition is None:
+            layouts |= {sources: graph.stored.cut.sources, targets: graph.stored.cut.targets}
+        else:
+            store.edge_index = unplaced(graph)
+    for store, _ in usable_graphs(out):
+        if isinstance(store.edge_index, Graph) and store.edge_index._topology.outside is not None:
+            raise ValueError("The edges of a receptive field cannot be divided")
+    if not layouts:
+        layouts = _layouts(out, group, partition)
+    layouts = {
+        kind: replace(rows, row_groups=row_groups, placement=None) for kind, rows in layouts.items()
+    }
+    for (kind, key), x in attributes(out).items():
+        if isinstance(x, NodeTensor) and kind in layouts and "edge" not in key:
+            original, name = (originals or {}).get((kind, key), x), name_of((kind, key))
+            (out if kind is None else out[kind])[key] = laid_out(x, original, layouts[kind], name)
+    for store, (sources, targets) in usable_graphs(out):
+        cut, graph = Cut(layouts[sources], layouts[targets], row_groups), store.edge_index
+        if isinstance(graph, DividedGraph) and not graph._edited():
+            shard = graph.shard(cut)
+        else:
+            blocks = edge_blocks(graph, BLOCK)
+            shard = cut_out(blocks, cut, graph.size(1), describe(graph), graph.device)
+        store.edge_index = DividedGraph.from_shard(shard)
+        if divides_attributes:
+            divide_attributes(store)
+    return out
+
+
+def divide_attributes(store: Any) -> None:
+    """Those with a row for each edge follow their edges. One that learns stays whole."""
+    graph, rows = store.edge_index, None
+    for key, x in list(store.items()):
+        is_constant = isinstance(x, Tensor) and x.layout == torch.strided and not x.requires_grad
+        if is_constant and is_on_edges(key, x.shape, graph.size(1)):
+            rows = rows or graph.stored.edge_layout()
+            store[key] = laid_out(x, x, rows, key)

@@ -1,0 +1,137 @@
+"""Runs a chain of stages as one step of autograd, forward and backward."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import _compat
+from ..distributed import Group
+from ..distributed.agreement import Agreement
+from ..distributed.backward import same_backward
+from ..kernels import memory
+from ..kernels.dense import refuse_second_derivative
+from ..ops.base import places, take
+from .blocks import Values
+from .schedule import Schedule
+from .stages import Stage, Stream, learned
+from .transport import Traffic
+
+
+@dataclass(eq=False)
+class Chain:
+    """Its inputs and results are this rank's rows. Without a schedule, they are one chunk."""
+
+    name: str
+    stages: Sequence[Stage]
+    group: Group
+    overlap: bool = True
+    schedule: Schedule | None = None
+
+    def __call__(self, values: Values) -> Values:
+        """`forward`, differentiable once."""
+        inputs = [values[name] for name in self.stages[0].inputs]
+        weights = [weight for stage in self.stages for weight in stage.weights]
+        return dict(zip(self.stages[-1].outputs, _Run.apply(self, *inputs, *weights), strict=True))
+
+    def forward(self, values: Values) -> Values:
+        passes = [stage.forward for stage in self.stages]
+        return self._flow("forward", values, passes, self.stages[-1].outputs, self.schedule)
+
+    def backward(self, grads: Values) -> Values:
+        stages = [stage for stage in self.stages[::-1] if learned(stage.outputs)]
+        schedule = self.schedule and self.schedule.backward()
+        passes = [stage.backward for stage in stages]
+        return self._flow("backward", grads, passes, learned(stages[-1].inputs), schedule)
+
+    def _flow(
+        self,
+        direction: str,
+        values: Values,
+        passes: Sequence[Callable[[Stream, Traffic], Stream]],
+        samples: Values,
+        schedule: Schedule | None,
+    ) -> Values:
+        traffic = Traffic(self.group, self.overlap)
+        with self.group.ledger.exchange(direction, [stage.key for stage in self.stages]):
+            stream = iter([values]) if schedule is None else _cut(values, schedule)
+            for run in passes:
+                stream = run(stream, traffic)
+                stream = stream if self.overlap else _all_first(stream)
+            if schedule is None:
+                (results,) = stream
+            else:
+                results = _join(stream, samples, schedule)
+            traffic.finish()
+        if schedule is not None:  # Only the rank that ran a T task knows whether it failed.
+            with Agreement(self.group, self.name):
+                for failure in filter(None, (stage.failure for stage in self.stages)):
+                    raise failure
+        return results
+
+
+def _all_first(stream: Stream) -> Stream:
+    chunks = deque(stream)
+    while chunks:
+        yield chunks.popleft()
+
+
+def _cut(values: Values, schedule: Schedule) -> Stream:
+    for piece in schedule.held():
+        yield {name: take(x, piece) for name, x in values.items()}
+
+
+def _join(stream: Stream, samples: Values, schedule: Schedule) -> Values:
+    outs: Values = {}
+    for piece, chunk in zip(schedule.held(), stream, strict=True):
+        for name, like in samples.items():
+            if name not in outs:
+                outs[name] = memory.empty((schedule.rows.count, *like.shape[1:]), like)
+            for rows, block in places(piece, chunk[name]) if piece else ():
+                outs[name][rows] = block
+        chunk.clear()
+    return outs
+
+
+def _groups(flat: Sequence[Any], counts: Sequence[int]) -> Iterator[list[Any]]:
+    remaining = iter(flat)
+    return ([next(remaining) for _ in range(count)] for count in counts)
+
+
+class _Run(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, chain: Chain, *tensors: Tensor) -> tuple[Tensor, ...]:
+        stages, names = chain.stages, chain.stages[0].inputs
+        ctx.chain, ctx.name, ctx.check = chain, chain.name, same_backward(chain.group)
+        results = chain.forward({name: tensors[at].detach() for at, name in enumerate(names)})
+        ctx.counts = [len(stage.saved) for stage in stages]
+        # With the weights among them, every rank notices one that was changed in place.
+        ctx.save_for_backward(*(x for stage in stages for x in stage.saved), *tensors[len(names) :])
+        for stage in stages:
+            stage.saved = ()
+        outputs = stages[-1].outputs
+        ctx.mark_non_differentiable(*(results[n] for n in outputs if not outputs[n].requires_grad))
+        return tuple(results[name] for name in outputs)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        refuse_second_derivative(ctx.name)
+        ctx.check()
+        if (chain := ctx.chain) is None:
+            raise RuntimeError("Trying to backward through the graph a second time")
+        stages = chain.stages
+        for stage, saved in zip(stages, _groups(ctx.saved_tensors, ctx.counts), strict=True):
+            stage.saved = saved
+        given = dict(zip(stages[-1].outputs, grads, strict=True))
+        found = chain.backward({name: given[name] for name in learned(stages[-1].outputs)})
+        grad_weights = [
+            g for stage in stages for g in stage.grad_weights or [None] * len(stage.weights)
+        ]
+        if not _compat.retains_graph():
+            ctx.chain = None
+        return None, *(found.get(name) for name in stages[0].inputs), *grad_weights

@@ -1,0 +1,92 @@
+"""`DividedGraph`: an `edge_index` of which no rank holds all."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from .. import _compat
+from ..distributed import Layout, collectives
+from ..distributed.agreement import Agreement
+from ..distributed.placement import Placement
+from ..kernels import memory
+from .placed import Blank, PlacedGraph
+from .shards import Cut, EdgeList, Shard, in_slots
+
+
+class DividedGraph(PlacedGraph):
+    """Means the whole `edge_index`, in the user's order. Each edge is on the rank of its target.
+
+    A layer that needs them divided otherwise, as under the opposite `flow`, gets a second shard.
+    """
+
+    _shards: dict[Cut, Shard]
+    _LOSS = "the ranks no longer divide that memory"
+
+    @classmethod
+    def from_shard(cls, shard: Shard) -> DividedGraph:
+        size = (shard.cut.sources.total, shard.cut.targets.total)
+        outline = Blank(size, shard.total_edges, shard.fingerprint, None, shard.device)
+        graph = _compat.make_wrapper(
+            cls, (2, shard.total_edges), dtype=torch.int64, device=shard.device
+        )
+        graph._topology, graph._index, graph._group = outline, None, shard.group
+        graph._holders, graph._shards = range(0), {shard.cut: shard}
+        return graph
+
+    @property
+    def stored(self) -> Shard:
+        return next(iter(self._shards.values()))
+
+    @property
+    def outline(self) -> Blank:
+        assert isinstance(self._topology, Blank)
+        return self._topology
+
+    @property
+    def row_groups(self) -> int:
+        return self.stored.cut.row_groups
+
+    def layouts(self, flow: str) -> list[Layout]:
+        """Those of the senders and of the receivers that it was divided for."""
+        return list(self.stored.cut[:2])[:: 1 if flow == "source_to_target" else -1]  # type: ignore[arg-type]
+
+    def _serves(self, placement: Placement | None) -> bool:
+        return True
+
+    def _copy(self, device: torch.device) -> DividedGraph:
+        shard = self.stored if device == self.device else self.stored.to(device)
+        return self.from_shard(shard)  # type: ignore[arg-type]
+
+    def _whereabouts(self) -> str:
+        return f"in {self.row_groups} shards"
+
+    def _index_from_ranks(self) -> Tensor:
+        edges = self.stored.own_edges()
+        ends = torch.stack([edges.source, edges.target], 1).int()
+        return collectives.gather(ends, self.stored.edge_layout()).t().contiguous()
+
+    def shard(self, cut: Cut) -> Shard:
+        if cut not in self._shards:
+            with Agreement(self._group, "dividing the edges") as agreement:
+                agreement.require({"the division": cut.signature})
+            with memory.preparing():
+                self._shards[cut] = self._redivided(cut)
+        return self._shards[cut]
+
+    def _redivided(self, cut: Cut) -> Shard:
+        edges, group, count = self.stored.own_edges(), self._group, len(cut.members)
+        edges = edges if cut.end else EdgeList(edges.target, edges.source, edges.positions)
+        slots = [collectives.slots_of_ids(rows, self.device) for rows in (cut.sources, cut.targets)]
+        table = torch.stack([x.long() for x in in_slots(edges, *slots)], 1)
+        table = table[table[:, 1].argsort(stable=True)]
+        bounds = table.new_tensor(cut.targets.bounds[::count])
+        parts = table.split(torch.searchsorted(table[:, 1].contiguous(), bounds).diff().tolist())
+        leaving = [part for part in parts for _ in range(count)]
+        send = [len(part) for part in leaving]
+        receive = [number for (number,) in group.transpose([[number] for number in send])]
+        source, target, positions = collectives.send_rows(
+            torch.cat(leaving), group, receive, send
+        ).t()
+        edges = EdgeList(source.int(), target.int(), positions.to(edges.positions.dtype))
+        return Shard(cut, edges, self.stored.total_edges, self.stored.fingerprint)
