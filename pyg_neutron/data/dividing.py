@@ -14,7 +14,7 @@ from torch_geometric.data import Data, HeteroData
 from .. import _compat
 from ..distributed import Group, Layout
 from ..distributed.agreement import hash_of
-from ..distributed.layout import Positions
+from ..distributed.layout import RowIds
 from ..engine.divided import DividedGraph
 from ..engine.placed import unplaced
 from ..engine.shards import BLOCK, Cut, cut_out
@@ -50,7 +50,10 @@ def counts_by_edges(data: Data | HeteroData, size: int) -> dict[NodeType, tuple[
 def _in_degree(graph: Tensor, count: int) -> Tensor:
     if isinstance(graph, Graph) and isinstance(topology := graph._topology, StoredTopology):
         return graph.prepared(topology.size).degree(1).cpu()
-    return sum(torch.bincount(b[1].cpu(), minlength=count) for b in edge_blocks(graph, BLOCK))  # type: ignore[return-value]
+    degree = torch.zeros(count, dtype=torch.int64)
+    for block in edge_blocks(graph, BLOCK):
+        degree += torch.bincount(block[1].cpu(), minlength=count)
+    return degree
 
 
 def _layouts(data: Any, group: Group, partition: Partition | None) -> dict[NodeType, Layout]:
@@ -60,7 +63,7 @@ def _layouts(data: Any, group: Group, partition: Partition | None) -> dict[NodeT
         own = (owners == group.rank).nonzero().view(-1)
         counts[kind] = tuple(torch.bincount(owners, minlength=group.size).tolist())
         is_ranges = bool((owners.diff() >= 0).all())
-        positions = None if is_ranges else Positions(hash_of(digest(owners)), own)
+        positions = None if is_ranges else RowIds(hash_of(digest(owners)), own)
         layouts[kind] = Layout(group, counts[kind], positions=positions)
     return layouts
 
@@ -78,7 +81,8 @@ def divide(
     `originals` are its attributes before they were divided, if every rank has those. Data whose
     edges are divided already keeps its nodes where they are, unless there is a `partition`.
     """
-    out, layouts = copy.copy(data), {}
+    out = copy.copy(data)
+    layouts: dict[NodeType, Layout] = {}
     for store, (sources, targets) in usable_graphs(out):
         graph = store.edge_index
         if isinstance(graph, DividedGraph) and partition is None:

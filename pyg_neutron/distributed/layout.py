@@ -17,7 +17,7 @@ from .placement import Placement
 
 
 @dataclass(frozen=True)
-class Positions:
+class RowIds:
     """The positions that this rank holds, if they are no range."""
 
     fingerprint: int  # It is equal on all ranks, and stands for all their positions.
@@ -43,7 +43,7 @@ class Layout:
     # In a receptive field, the ids that the rows of all ranks have in the whole graph.
     ids: Tensor | None = field(default=None, compare=False, repr=False)
     row_groups: int = field(default=1, compare=False)  # Into how many shards graphs are cut.
-    positions: Positions | None = None
+    positions: RowIds | None = None
 
     def __post_init__(self) -> None:
         if self.ids is not None and len(self.ids) != self.total:  # These are other rows.
@@ -107,7 +107,7 @@ class Layout:
 
         positions = self.positions
         if positions is not None:
-            positions = Positions(hash_of((positions.fingerprint, factor)), spread(positions.own))
+            positions = RowIds(hash_of((positions.fingerprint, factor)), spread(positions.own))
         counts = tuple(count * factor for count in self.counts)
         ids = None if self.ids is None else spread(self.ids)
         return replace(self, counts=counts, ids=ids, positions=positions)

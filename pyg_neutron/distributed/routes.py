@@ -20,19 +20,21 @@ Rows = slice | Tensor  # A range, or positions without repeats.
 Chunks = Sequence[Sequence[Sequence[slice]]]  # For each chunk and holder, ranges of all rows.
 
 
-class Block(NamedTuple):
+class Share(NamedTuple):
+    """The rows that one peer gets or gives in an exchange."""
+
     peer: int
     rows: Rows
 
 
 class Round(NamedTuple):
-    """One all-to-all. Its blocks are in the order of their peers."""
+    """One all-to-all. Its shares are in the order of their peers."""
 
-    held: list[Block]  # Rows of this rank's chunk that are in the peer's tile.
-    tiled: list[Block]  # Rows of this rank's tile that the peer holds. They are always ranges.
+    held: list[Share]  # Rows of this rank's chunk that are in the peer's tile.
+    tiled: list[Share]  # Rows of this rank's tile that the peer holds. They are always ranges.
     chunk: int = 0
     part: int = 0  # Of the tile's `Split`.
-    is_local: bool = False  # Whether all ranks have only their own block in it.
+    is_local: bool = False  # Whether all ranks have only their own share in it.
 
     @property
     def piece(self) -> list[slice]:
@@ -81,7 +83,7 @@ class Route:
         found = (slice(0, 0) if block is None else blocks[block] for block in self.column_blocks)
         return [slice(columns.start * unit, columns.stop * unit) for columns in found]
 
-    def is_copy(self, held: Block) -> bool:
+    def is_copy(self, held: Share) -> bool:
         """Whether this rank's own tile, or its row group's, has the same elements too."""
         has_same_columns = self.column_blocks[held.peer] == self.column_blocks[self.rank]
         return isinstance(held.rows, Tensor) or (has_same_columns and held.peer != self.rank)
@@ -110,20 +112,20 @@ def length(rows: Rows) -> int:
     return rows.stop - rows.start if isinstance(rows, slice) else len(rows)
 
 
-def _cut(block: Block, at: int, count: int) -> Block:
+def _cut(share: Share, at: int, count: int) -> Share:
     """One of `count` pieces. Both of the ranks that trade it cut it alike."""
-    peer, rows = block
+    peer, rows = share
     start, stop = (length(rows) * k // count for k in (at, at + 1))
     if isinstance(rows, slice):
-        return Block(peer, slice(rows.start + start, rows.start + stop))
-    return Block(peer, rows[start:stop])
+        return Share(peer, slice(rows.start + start, rows.start + stop))
+    return Share(peer, rows[start:stop])
 
 
-def _in_pieces(held: list[Block], tiled: list[Block], count: int) -> list[Round]:
-    return [
-        Round(*([_cut(block, at, count) for block in blocks] for blocks in (held, tiled)))
-        for at in range(count)
-    ]
+def _in_pieces(held: list[Share], tiled: list[Share], count: int) -> list[Round]:
+    def cut(shares: list[Share], at: int) -> list[Share]:
+        return [_cut(share, at, count) for share in shares]
+
+    return [Round(cut(held, at), cut(tiled, at)) for at in range(count)]
 
 
 def split_of(rounds: Sequence[Round]) -> Split:
@@ -145,17 +147,17 @@ def by_columns(rank: int, counts: tuple[int, ...], workers: range, num_chunks: i
     is a pass over the result, so the others' rows make at most two.
     """
     size, own, key = len(counts), slice(0, counts[rank]), (counts, workers, num_chunks)
-    tiled = [Block(*entry) for entry in enumerate(ranges_of(counts))] if rank in workers else []
+    tiled = [Share(*entry) for entry in enumerate(ranges_of(counts))] if rank in workers else []
     sizes = (_blocks_of(workers, size), [counts[rank]], sum(counts))
     if size == 1 or num_chunks == 1:
-        rounds = [Round([Block(peer, own) for peer in workers], tiled, is_local=size == 1)]
+        rounds = [Round([Share(peer, own) for peer in workers], tiled, is_local=size == 1)]
         return Route(rank, key, *sizes, rounds, rounds)
     inward, outward = [], []
     for step in range(1, size):
-        held, arriving = [Block((rank - step) % size, own)], [tiled[(rank + step) % size]]
+        held, arriving = [Share((rank - step) % size, own)], [tiled[(rank + step) % size]]
         inward.append(Round(held, arriving, part=1 + (step >= size // 2 > 1)))
         outward += _in_pieces(held, arriving, num_chunks)
-    local = Round([Block(rank, own)], [tiled[rank]], is_local=True)
+    local = Round([Share(rank, own)], [tiled[rank]], is_local=True)
     return Route(rank, key, *sizes, [*inward, local], [*outward, local], split_of([*inward, local]))
 
 
@@ -164,8 +166,8 @@ def by_chunks(rank: int, size: int, chunks: Chunks, holders: range, workers: ran
     rounds, counts = [], []
     for at, chunk in enumerate(chunks):
         counts.append(sum(map(length, chunk[rank - holders.start])) if rank in holders else 0)
-        held = [Block(peer, slice(0, counts[-1])) for peer in workers if rank in holders]
-        tiled = [Block(peer, rows) for at, peer in enumerate(holders) for rows in chunk[at]]
+        held = [Share(peer, slice(0, counts[-1])) for peer in workers if rank in holders]
+        tiled = [Share(peer, rows) for at, peer in enumerate(holders) for rows in chunk[at]]
         rounds.append(Round(held, tiled if rank in workers else [], chunk=at, part=at))
     total = sum(length(rows) for round in rounds for _, rows in round.tiled)
     split = split_of(rounds) if rank in workers and len(chunks) > 1 else None
@@ -177,18 +179,17 @@ def by_needs(
     rank: int,
     key: Hashable,
     column_blocks: tuple[int, ...],
-    held: list[Block],
-    tiled: list[Block],
+    held: list[Share],
+    tiled: list[Share],
     num_chunks: int,
-    has_remote: bool,
 ) -> Route:
     """Each tile has its rank's own rows, and those of others that it has asked for."""
-    own = [[block for block in blocks if block.peer == rank] for blocks in (held, tiled)]
-    others = [[block for block in blocks if block.peer != rank] for blocks in (held, tiled)]
-    inward = outward = [Round(*own, is_local=True)]  # type: ignore[misc]
-    if has_remote:
-        inward = [*inward, Round(*others, part=1)]  # type: ignore[misc]
-        outward = [*_in_pieces(others[0], others[1], num_chunks), *outward]
-    sizes = ([length(own[0][0].rows)], sum(length(rows) for _, rows in tiled))
+    (own_held,), (own_tiled,) = ([s for s in shares if s.peer == rank] for shares in (held, tiled))
+    sent, arriving = ([s for s in shares if s.peer != rank] for shares in (held, tiled))
+    inward = outward = [Round([own_held], [own_tiled], is_local=True)]
+    if has_remote := len(held) > 1:
+        inward = [*inward, Round(sent, arriving, part=1)]
+        outward = [*_in_pieces(sent, arriving, num_chunks), *outward]
+    sizes = ([length(own_held.rows)], sum(length(rows) for _, rows in tiled))
     split = split_of(inward) if has_remote else None
     return Route(rank, (key, num_chunks), column_blocks, *sizes, inward, outward, split)

@@ -22,7 +22,7 @@ from ..kernels.keys import EdgeDropout, Keys
 from ..ops.attention import Attend, distinct
 from ..ops.base import Differentiated, EdgeOp, repeat
 from ..tensor.parameters import replicate_all
-from .reduction import Pipelined, Reduction
+from .reduction import PipelinePlace, Reduction
 from .shards import Shard
 from .stages import Propagate
 from .steps import Aggregate
@@ -117,45 +117,36 @@ class Attention(Reduction):
         self, edges: Edges, route: Route
     ) -> tuple[AttentionGraph, list[Tensor], EdgeDropout | None]:
         """The graph, the weights of `Attend` and the dropout, for the tile of this rank."""
-        scored, own = (
-            attention_graph(edges, self.add_self_loops),
-            route.columns(self.heads)[route.rank],
-        )
+        scored = attention_graph(edges, self.add_self_loops)
+        own = route.columns(self.heads)[route.rank]
         att, weight = self._parameters()
         weights = [att if own == slice(0, self.heads) else att[own]]
-        if weight is not None:
-            weights += [self._listed_features(edges), weight[own]]  # type: ignore[list-item]
+        if weight is not None and (features := self._listed_features(edges)) is not None:
+            weights += [features, weight[own]]
         if self.key is None:
             return scored, weights, None
         # Each weight is dropped by one rank alone, so the ranks need not share their key.
         first, total, positions = 0, scored.num_edges, None
         if isinstance(edges.topology, Shard):
             first, total, positions = edges.topology.place_in_whole(scored, self.add_self_loops)
-        return (
-            scored,
-            weights,
-            EdgeDropout(self.dropout, self.key, own.start * total + first, total, positions),
-        )
+        first += own.start * total
+        return scored, weights, EdgeDropout(self.dropout, self.key, first, total, positions)
 
     def run(self, step: Aggregate, *inputs: Tensor) -> Tensor:
         graph, edges, slope = self.graph, self.graph.edges, float(self.negative_slope)
         value, source, *given = inputs
         target = given[0] if given else source.new_zeros(graph.targets.count, source.size(1))
         is_streamed = not self.returns_weights and can_stream(edges, self.features)
-        is_shard, is_plain = isinstance(edges.topology, Shard), step.hops == 1 and not step.teleport
-        if (
-            is_streamed
-            or self.returns_weights
-            or not (is_shard or (is_plain and self.joins(graph.workers)))
-        ):
+        is_one_hop = step.hops == 1 and not step.teleport
+        is_one_op = isinstance(edges.topology, Shard) or (is_one_hop and self.joins(graph.workers))
+        if is_streamed or self.returns_weights or not is_one_op:
             return self._with_weights(step, value, source, target, is_streamed)
         tiling = graph.tiling(value)
         scored, weights, dropout = self._on_own_heads(edges, tiling.sources)
 
         def hop(_: int, z: Tensor) -> Tensor:
-            inputs, roles, takes_targets = distinct(
-                z, source, target, tiling.sources is tiling.targets
-            )
+            shares_rows = tiling.sources is tiling.targets
+            inputs, roles, takes_targets = distinct(z, source, target, shares_rows)
             op = Attend(scored, roles, takes_targets, weights, slope, dropout)
             return self._run_op(op, inputs, tiling, self.heads)
 
@@ -189,13 +180,14 @@ class Attention(Reduction):
             self.returned = index, torch.empty_like(alpha).index_put((order,), alpha).to(out.dtype)
         return out
 
-    def stage(self, step: Aggregate, samples: Sequence[Tensor], place: Pipelined) -> Propagate:
+    def stage(self, step: Aggregate, samples: Sequence[Tensor], place: PipelinePlace) -> Propagate:
         edges, slope = self.graph.edges, float(self.negative_slope)
         is_causal = place.schedule.is_approximate and not self.has_features
         if is_causal and place.before.works:
             edges = edges._replace(topology=place.schedule.thinned(edges.topology, edges.end)[0])
         scored, weights, dropout = self._on_own_heads(edges, place.before)
-        inputs, roles, takes_targets = distinct(*samples, shares_rows=True)  # type: ignore[misc]
+        value, source, target = samples
+        inputs, roles, takes_targets = distinct(value, source, target, shares_rows=True)
         op: EdgeOp = Attend(scored, roles, takes_targets, weights, slope, dropout)
 
         def run(*tensors: Tensor) -> Tensor:

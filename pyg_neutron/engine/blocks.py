@@ -173,7 +173,10 @@ class _ByBlocks(torch.autograd.Function):
             wanted = [[*leaves, *weights][at] for at in totals]
             found = torch.autograd.grad([x for x, _ in ends], wanted, [grad for _, grad in ends])
             for (at, total), part in zip(totals.items(), found, strict=True):
-                total.add_(part) if at >= count else put(total, start, part)
+                if at >= count:
+                    total.add_(part)
+                else:
+                    put(total, start, part)
         return None, *(totals.get(at) for at in range(len(saved)))
 
 

@@ -20,7 +20,7 @@ from ..ops.base import places, take
 from .blocks import Values
 from .schedule import Schedule
 from .stages import Stage, Stream, learned
-from .transport import Traffic
+from .transport import Exchanges
 
 
 @dataclass(eq=False)
@@ -53,21 +53,21 @@ class Chain:
         self,
         direction: str,
         values: Values,
-        passes: Sequence[Callable[[Stream, Traffic], Stream]],
+        passes: Sequence[Callable[[Stream, Exchanges], Stream]],
         samples: Values,
         schedule: Schedule | None,
     ) -> Values:
-        traffic = Traffic(self.group, self.overlap)
+        exchanges = Exchanges(self.group, self.overlap)
         with self.group.ledger.exchange(direction, [stage.key for stage in self.stages]):
             stream = iter([values]) if schedule is None else _cut(values, schedule)
             for run in passes:
-                stream = run(stream, traffic)
+                stream = run(stream, exchanges)
                 stream = stream if self.overlap else _all_first(stream)
             if schedule is None:
                 (results,) = stream
             else:
                 results = _join(stream, samples, schedule)
-            traffic.finish()
+            exchanges.finish()
         if schedule is not None:  # Only the rank that ran a T task knows whether it failed.
             with Agreement(self.group, self.name):
                 for failure in filter(None, (stage.failure for stage in self.stages)):

@@ -23,9 +23,10 @@ Run = Callable[[Tensor], Tensor]  # The P task, on this rank's rows of some colu
 def fill(out: Tensor, run: Run, x: Tensor, step: int) -> Tensor:
     for left, right in ranges(x.size(1), step):
         block = run(columns_of(x, left, right))
-        put(out, 0, block, left) if isinstance(out, Streamed) else copy_rows(
-            block, out[:, left:right]
-        )
+        if isinstance(out, Streamed):
+            put(out, 0, block, left)
+        else:
+            copy_rows(block, out[:, left:right])
         del block
     return out
 

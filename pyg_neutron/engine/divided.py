@@ -49,7 +49,8 @@ class DividedGraph(PlacedGraph):
 
     def layouts(self, flow: str) -> list[Layout]:
         """Those of the senders and of the receivers that it was divided for."""
-        return list(self.stored.cut[:2])[:: 1 if flow == "source_to_target" else -1]  # type: ignore[arg-type]
+        ends = [self.stored.cut.sources, self.stored.cut.targets]
+        return ends if flow == "source_to_target" else ends[::-1]
 
     def _serves(self, placement: Placement | None) -> bool:
         return True

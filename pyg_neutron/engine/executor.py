@@ -31,10 +31,11 @@ from .inputs import LayerGraph, Operand
 from .pipeline import Pending, Task, stages_of, tasks_of, workers_of
 from .schedule import Schedule
 from .spills import Spills
-from .steps import Add, Aggregate, Call, Linear, RowMap, Step, needed_by
+from .steps import Add, Aggregate, CallModule, Linear, RowMap, Step, needed_by
 
 MAX_NORMS = 4  # Each batch norm repeats the steps that wait before it, so after this many they run.
 NAME = "DecoupledSequential"
+ROLES = ("'x'", "the sources' keys", "the targets' keys")  # Of an `Aggregate`'s inputs.
 
 
 class Outline(NamedTuple):
@@ -103,8 +104,7 @@ class Executor:
         self.layer += is_layer and not steps
 
     def result(self) -> Tensor:
-        x = self.peek()
-        if not self.pending and self.spills and isinstance(x, Tensor) and streams(local_of(x)):
+        if not self.pending and self.spills and streams(local_of(self.values["x"])):
             self._defer(RowMap(torch.clone))
         self._flush()
         return self.values.pop("x")
@@ -152,22 +152,28 @@ class Executor:
         return all(map(self._is_on_holders, self.values.values()))
 
     def _is_on_holders(self, x: object) -> bool:
-        return isinstance(x, NodeTensor) and layout_of(x) == self.schedule.rows and is_matrix(x)
+        return (
+            isinstance(x, NodeTensor)
+            and layout_of(x) == self.schedule.rows
+            and is_feature_matrix(x)
+        )
 
     def _can_defer(self) -> bool:
         if self.pending or self._can_pipeline():
             return True
         values = list(self.values.values())
-        if not (self.recompute or self.spills) or not all(map(is_matrix, values)):
+        if not (self.recompute or self.spills) or not all(map(is_feature_matrix, values)):
             return False
         return len(set(map(layout_of, values))) == 1
 
     def _add(self, step: Step) -> None:
-        if isinstance(step, Call) and self.sees_ahead and self._can_defer():
+        if isinstance(step, CallModule) and self.sees_ahead and self._can_defer():
             step = self._as_row_map(step) or step
-        if isinstance(step, RowMap):
-            self._defer(step) if self._should_wait(step) else self._map(step)
-        elif isinstance(step, Call):
+        if isinstance(step, RowMap) and self._should_wait(step):
+            self._defer(step)
+        elif isinstance(step, RowMap):
+            self._map(step)
+        elif isinstance(step, CallModule):
             self._flush(saved=self.needed)
             self.values[step.output] = step.module(self.values[step.inputs[0]], *step.arguments)
             self.fresh -= {*step.inputs, step.output}
@@ -197,7 +203,7 @@ class Executor:
         assert self.placement is not None and self.outline is not None
         return workers_of(self.placement, layer, self.outline.layers, self.outline.is_decoupled)
 
-    def _as_row_map(self, call: Call) -> RowMap | None:
+    def _as_row_map(self, call: CallModule) -> RowMap | None:
         rows = self._operand(call.inputs[0]).rows
         if (norm := modules.batch_norm_of(call)) is None or rows.total <= 1:
             return modules.as_row_map(call, rows)
@@ -219,15 +225,19 @@ class Executor:
             run = Tensor.add_ if first.dtype == other.dtype else run
         self.values[step.output] = out = row_wise(run, inputs, *step.weights)
         is_fresh = step.inputs[0] in self.fresh if out is first else isinstance(step, Linear | Add)
-        self.fresh -= {*step.inputs, step.output} if step.saves or out is first else {step.output}
-        self.fresh |= {step.output} if is_fresh else set()
+        self.fresh.discard(step.output)
+        if step.saves or out is first:
+            self.fresh.difference_update(step.inputs)
+        if is_fresh:
+            self.fresh.add(step.output)
 
     def _propagate(self, step: Aggregate) -> Tensor:
         out, keeps_result = self._reduce(step), step.reduction.keeps_result
         self.fresh -= {*step.inputs, step.output}
         if keeps_result and step.output == "x":
             return out.clone()  # The caller may write to it.
-        self.fresh |= set() if step.is_kept or keeps_result else {step.output}
+        if not (step.is_kept or keeps_result):
+            self.fresh.add(step.output)
         return out
 
     def _reduce(self, step: Aggregate) -> Tensor:
@@ -252,9 +262,7 @@ class Executor:
                 found[id(x), rows] = graph.own_rows(x, rows)
         with Agreement(graph.group, graph.name, defer=True) as agreement:
             agreement.require({"the settings": (graph.propagator, step.hops, step.teleport)})
-            for x, role in zip(
-                given, ("'x'", "the sources' keys", "the targets' keys"), strict=False
-            ):
+            for x, role in zip(given, ROLES, strict=False):
                 agreement.require(facts_of(x, role))
         return [found[id(x), rows] for x, rows in zip(given, layouts, strict=True)]
 
@@ -350,6 +358,7 @@ class Executor:
         return Chain(name, stages, group, self.placement.pipeline, self.schedule)(inputs)
 
 
-def is_matrix(x: object) -> bool:
-    is_dense = isinstance(x, Tensor) and x.layout == torch.strided
-    return is_dense and x.dim() == 2 and x.is_floating_point()  # type: ignore[attr-defined]
+def is_feature_matrix(x: object) -> bool:
+    if not isinstance(x, Tensor):
+        return False
+    return x.layout == torch.strided and x.dim() == 2 and x.is_floating_point()

@@ -23,7 +23,7 @@ from ..kernels.counter import draw_key
 from ..kernels.matrix import sum_dtype
 from ..tensor.rules.random import dropout_from, start_of
 from ..tensor.rules.reductions import warn_if_partial
-from .steps import Call, RowMap, Step, is_simple_linear, linear
+from .steps import CallModule, RowMap, Step, is_simple_linear, linear
 
 ROW_WISE = (
     *(nn.Identity, nn.Linear, pyg.Linear, nn.LayerNorm, nn.RMSNorm, nn.ReLU, nn.ReLU6),
@@ -52,33 +52,34 @@ class Function(nn.Module):
 
 def flattened(step: Step) -> Iterator[Step]:
     """The call of a `torch.nn.Sequential` as those of its modules."""
-    module = step.module if isinstance(step, Call) else None
+    module = step.module if isinstance(step, CallModule) else None
     if type(module) is not nn.Sequential or has_hooks(module) or len(module) == 0:
         yield step
         return
     for at, child in enumerate(module):
-        yield from flattened(Call(child, (step.output,) if at else step.inputs, step.output))
+        yield from flattened(CallModule(child, (step.output,) if at else step.inputs, step.output))
 
 
-def _is_known(call: Call) -> bool:
+def _is_known(call: CallModule) -> bool:
     module = call.module
     if call.arguments or not isinstance(module, nn.Module):
         return False
     return not any(map(has_hooks, module.modules()))
 
 
-def batch_norm_of(call: Call) -> nn.BatchNorm1d | None:
-    norm = call.module.module if type(call.module) is pyg.BatchNorm else call.module
+def batch_norm_of(call: CallModule) -> nn.BatchNorm1d | None:
+    module: Any = call.module
+    norm = module.module if type(module) is pyg.BatchNorm else module
     return norm if type(norm) is nn.BatchNorm1d and _is_known(call) else None
 
 
-def as_row_map(call: Call, rows: Layout) -> RowMap | None:
+def as_row_map(call: CallModule, rows: Layout) -> RowMap | None:
     """If the module is known to treat each row alone."""
     module: Any = call.module
     if not _is_known(call):
         return None
     if is_simple_linear(module):
-        return linear(module, *call.inputs, call.output)  # type: ignore[return-value]
+        return linear(module, call.inputs[0], call.output)  # type: ignore[return-value]
     if type(module) is nn.Dropout:
         return _dropout(call, rows, float(module.p) if module.training else 0.0)
     if not _is_row_wise(module):
@@ -104,7 +105,7 @@ def _is_row_wise(module: Any) -> bool:
     return type(module) in ROW_WISE
 
 
-def _dropout(call: Call, rows: Layout, p: float) -> RowMap:
+def _dropout(call: CallModule, rows: Layout, p: float) -> RowMap:
     if p == 0:
         return RowMap(_identity, call.inputs, call.output, saves=False)
     key = draw_key()
@@ -124,7 +125,7 @@ def uses_batch_statistics(norm: nn.BatchNorm1d) -> bool:
 
 
 def batch_norm(
-    call: Call, norm: Any, rows: Layout, by_blocks: Callable[[RowMap], Tensor]
+    call: CallModule, norm: Any, rows: Layout, by_blocks: Callable[[RowMap], Tensor]
 ) -> RowMap:
     """`by_blocks` runs a step that gives one row for each block of the norm's input."""
     mean, variance = norm.running_mean, norm.running_var

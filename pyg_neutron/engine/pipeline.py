@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..distributed.placement import Placement
 from .blocks import Segment, Values
-from .reduction import Pipelined
+from .reduction import PipelinePlace
 from .rewrites import is_worth_recomputing
 from .schedule import Schedule
 from .stages import Handover, Stage
@@ -95,7 +95,7 @@ def stages_of(
             passing = {name: x for name, x in outputs.items() if name != step.output}
             before, after = (schedule.route(ranks, workers[layer]) for ranks in (task.ranks, here))
             bypass = Handover(passing, schedule, task.ranks, here)
-            place = Pipelined(schedule, before, after, bypass, recompute)
+            place = PipelinePlace(schedule, before, after, bypass, recompute)
             stages.append(step.reduction.stage(step, [inputs[n] for n in step.inputs], place))
         else:
             recomputes = recompute and is_worth_recomputing(task.segment.steps)

@@ -21,7 +21,7 @@ from .steps import Aggregate
 from .transport import Port
 
 
-class Pipelined(NamedTuple):
+class PipelinePlace(NamedTuple):
     """The place of a P task in a pipeline."""
 
     schedule: Schedule
@@ -39,9 +39,8 @@ class Reduction:
 
     is_linear = False  # Whether it commutes with a linear map of the columns.
     can_be_kept = False  # Whether it depends on nothing but its input and constant edges.
-    dtype: torch.dtype | None = field(
-        default=None, init=False
-    )  # That of its edge weights, if they take part in the result's.
+    # That of its edge weights, if they take part in the result's.
+    dtype: torch.dtype | None = field(default=None, init=False)
     learns_edges = False  # Whether its edge weights need a gradient.
     spills = False  # Whether the result goes to a scratch file, under a budget.
     keeps_result = False  # After `run`, whether backward reads the result.
@@ -75,7 +74,7 @@ class Reduction:
         """Whether it can be a stage of a pipeline, with its tiles on these ranks."""
         return True
 
-    def stage(self, step: Aggregate, samples: Sequence[Tensor], place: Pipelined) -> Propagate:
+    def stage(self, step: Aggregate, samples: Sequence[Tensor], place: PipelinePlace) -> Propagate:
         raise NotImplementedError
 
     def _run_op(
@@ -103,7 +102,7 @@ class Reduction:
         op: EdgeOp,
         step: Aggregate,
         inputs: dict[str, Tensor],
-        place: Pipelined,
+        place: PipelinePlace,
         heads: int = 0,
         is_causal: bool = False,
     ) -> Propagate:
@@ -139,5 +138,5 @@ class Extreme(Reduction):
         op = Maximum(self.graph.edges, self.is_minimum)
         return self._run_op(op, inputs, self.graph.tiling(inputs[0]))
 
-    def stage(self, step: Aggregate, samples: Sequence[Tensor], place: Pipelined) -> Propagate:
+    def stage(self, step: Aggregate, samples: Sequence[Tensor], place: PipelinePlace) -> Propagate:
         return self._stage(self.op, step, {step.inputs[0]: samples[0]}, place)

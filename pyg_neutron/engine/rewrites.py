@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ..storage.linear import linear
-from .steps import Add, Aggregate, Call, Linear, RowMap, Step, add_bias, needed_by
+from .steps import Add, Aggregate, CallModule, Linear, RowMap, Step, add_bias, needed_by
 
 # With its map first, a layer propagates the output's width twice, forward and backward. So
 # propagating a constant input first loses at most a quarter where that changes at every step.
@@ -52,22 +52,22 @@ def on_narrower_side(steps: Sequence[Step], x: Input) -> list[Step]:
     """Orders a sum over neighbours and the linear map beside it, so that fewer columns travel."""
     steps = list(steps)
     at = next((at for at, step in enumerate(steps) if isinstance(step, Aggregate)), None)
-    if at is None or not (aggregate := steps[at]).reduction.is_linear:  # type: ignore[union-attr]
+    aggregate = None if at is None else steps[at]
+    if at is None or not (isinstance(aggregate, Aggregate) and aggregate.reduction.is_linear):
         return steps
-    assert isinstance(aggregate, Aggregate)
     name = aggregate.output
     before, after = steps[at - 1] if at else None, steps[at + 1] if steps[at + 1 :] else None
     if isinstance(before, Linear) and (before.output,) == aggregate.inputs == (name,):
         movable = len(before.weights) == 1 and _commutes(x.sample, aggregate, takes_float16=True)
         narrows = before.weights[0].size(0) > before.weights[0].size(1) and not x.is_data
         if movable and (narrows or _goes_first(x, before, aggregate)):
-            rest = steps[at + 1 :]
-            has_bias = isinstance(after, Add) and after.inputs == (name,)
-            bias = rest.pop(0).weights if has_bias else ()  # type: ignore[union-attr]
+            rest, bias = steps[at + 1 :], list[Tensor]()
+            if isinstance(after, Add) and after.inputs == (name,):
+                rest, bias = rest[1:], list(after.weights)
             late = _late_linear(replace(before, inputs=(name,)), bias, x.sample)
             return [*steps[: at - 1], replace(aggregate, inputs=before.inputs), *late, *rest]
     elif isinstance(after, Linear) and after.inputs == (after.output,) == (name,):
-        weight, *bias = after.weights  # type: ignore[assignment]
+        weight, *bias = after.weights
         movable = _commutes(x.sample, aggregate, takes_float16=False)
         first = _goes_first(x, replace(after, inputs=aggregate.inputs), aggregate)
         if movable and weight.size(0) < weight.size(1) and not first:
@@ -105,7 +105,7 @@ def is_read_later(steps: Sequence[Step], at: int) -> bool:
 
 
 def _learns(step: Step) -> bool:
-    if isinstance(step, Call) and isinstance(step.module, torch.nn.Module):
+    if isinstance(step, CallModule) and isinstance(step.module, torch.nn.Module):
         return any(weight.requires_grad for weight in step.module.parameters())
     return isinstance(step, RowMap) and any(weight.requires_grad for weight in step.weights)
 

@@ -18,8 +18,8 @@ from torch import Tensor
 from .. import kernels
 from ..distributed import Layout, collectives, routes
 from ..distributed.agreement import Agreement, hash_of
-from ..distributed.layout import Positions
-from ..distributed.routes import Block, Route, ranges_of
+from ..distributed.layout import RowIds
+from ..distributed.routes import Route, Rows, Share, length, ranges_of
 from ..graph import Operator, Split, Topology
 from ..graph.attention import AttentionGraph
 from ..graph.stamp import stamp
@@ -78,9 +78,9 @@ class Shard(Topology):
         is_halo[source] = True
         is_halo[sources] = False
         self.halo = is_halo.nonzero().view(-1).int()
-        number = is_halo.cumsum(0, dtype=torch.int32).add_(routes.length(sources) - 1)
-        number[sources] = torch.arange(routes.length(sources), device=source.device)
-        size = (routes.length(sources) + len(self.halo), routes.length(targets))
+        number = is_halo.cumsum(0, dtype=torch.int32).add_(length(sources) - 1)
+        number[sources] = torch.arange(length(sources), device=source.device)
+        size = (length(sources) + len(self.halo), length(targets))
         rows = (target - targets.start).int()
         rows[(source < own.start) | (source >= own.stop)] += size[1]
         rowptr, col, order = kernels.compress(rows, number[source], 2 * size[1], order=True)
@@ -99,9 +99,8 @@ class Shard(Topology):
         group, rows = self.group, self.cut.sources
         blocks = zip(source.split(BLOCK), target.split(BLOCK), strict=True)
         excess = sum(int(imbalance(*block)) for block in blocks) % 2**62
-        self.arriving = (
-            torch.searchsorted(self.halo, self.halo.new_tensor(rows.bounds)).diff().tolist()
-        )
+        bounds = torch.searchsorted(self.halo, self.halo.new_tensor(rows.bounds))
+        self.arriving = bounds.diff().tolist()
         found = group.transpose([[count, excess] for count in self.arriving])
         leaving = [count for count, _ in found]
         asked = collectives.send_rows(self.halo, group, leaving, self.arriving) - rows.own.start
@@ -112,33 +111,27 @@ class Shard(Topology):
 
     def routes(self, num_chunks: int) -> tuple[Route, Route]:
         """Those of the sources and of the targets."""
+        cut, members = self.cut, self.cut.members
+
+        def route(rows: Layout, with_halo: bool) -> Route:
+            held: dict[int, Rows] = {}
+            tiled: dict[int, Rows] = {}
+            if with_halo:
+                held.update(enumerate(self.leaving))
+                tiled.update(enumerate(ranges_of([length(cut.slots(rows)), *self.arriving])[1:]))
+            held.update(dict.fromkeys(members, slice(0, rows.count)))
+            tiled.update(zip(members, ranges_of([rows.counts[at] for at in members]), strict=True))
+            return routes.by_needs(
+                self.group.rank,
+                key=(self.fingerprint, cut.signature, with_halo),
+                column_blocks=tuple(rank % len(members) for rank in range(self.group.size)),
+                held=[Share(*entry) for entry in held.items()],
+                tiled=[Share(*entry) for entry in tiled.items()],
+                num_chunks=num_chunks,
+            )
 
         def build() -> tuple[Route, Route]:
-            cut, members, ranks = self.cut, self.cut.members, range(self.group.size)
-            key, blocks = (self.fingerprint, cut.signature), tuple(r % len(members) for r in ranks)
-            found = []
-            for rows in (cut.sources, cut.targets):
-                own = ranges_of([rows.counts[rank] for rank in members])
-                held = {rank: slice(0, rows.count) for rank in members}
-                found.append((held, dict(zip(members, own, strict=True))))
-            first = routes.length(cut.slots(cut.sources))
-            halo = ranges_of([first, *self.arriving])[1:]
-            found[0] = (
-                dict(enumerate(self.leaving)) | found[0][0],
-                dict(enumerate(halo)) | found[0][1],
-            )  # type: ignore[assignment]
-            sources, targets = (
-                routes.by_needs(
-                    self.group.rank,
-                    (key, side),
-                    blocks,
-                    *([Block(*entry) for entry in table.items()] for table in tables),  # type: ignore[arg-type]
-                    num_chunks=num_chunks,
-                    has_remote=len(tables[0]) > 1,
-                )
-                for side, tables in enumerate(found)
-            )
-            return sources, targets
+            return route(cut.sources, with_halo=True), route(cut.targets, with_halo=False)
 
         return self.derive(("routes", num_chunks), build)
 
@@ -232,7 +225,7 @@ class Shard(Topology):
         """That of a tensor with a row for each edge, on the rank of its target."""
         own = self.own_edges().positions.long().cpu()
         counts = tuple(count for (count,) in self.group.share(len(own)))
-        return Layout(self.group, counts, positions=Positions(self._edges_fingerprint, own))
+        return Layout(self.group, counts, positions=RowIds(self._edges_fingerprint, own))
 
     def of_edges(self, name: str, values: Tensor) -> Tensor:
         """Constant values give the same tensor at each call, so what is derived from it lasts."""
@@ -242,10 +235,8 @@ class Shard(Topology):
         state = stamp(own)
         is_known = name in self._values and self._values[name][0] == state
         if not all(flag for (flag,) in self.group.share(is_known)):
-            with (
-                memory.preparing(),
-                torch.no_grad(),
-            ):  # Holding them keeps their address from reuse.
+            # Holding the values keeps their address from being reused.
+            with memory.preparing(), torch.no_grad():
                 self._values[name] = (state, own.detach(), self._take(values))
         return self._values[name][2]
 

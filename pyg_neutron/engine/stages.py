@@ -22,7 +22,7 @@ from ..ops.base import EdgeOp, Tile, take
 from ..ops.spmm import Spmm
 from .blocks import Values
 from .schedule import Schedule
-from .transport import Inbox, Outbox, Port, Traffic
+from .transport import Exchanges, Inbox, Outbox, Port
 
 Stream = Iterator[Values]
 
@@ -42,10 +42,10 @@ class Stage:
         """It is equal on all ranks, and decides the sizes of the stage's exchanges."""
         raise NotImplementedError
 
-    def forward(self, chunks: Stream, traffic: Traffic) -> Stream:
+    def forward(self, chunks: Stream, exchanges: Exchanges) -> Stream:
         raise NotImplementedError
 
-    def backward(self, chunks: Stream, traffic: Traffic) -> Stream:
+    def backward(self, chunks: Stream, exchanges: Exchanges) -> Stream:
         raise NotImplementedError
 
 
@@ -82,28 +82,28 @@ class Handover(Stage):
         kinds = [(x.shape, x.dtype, x.requires_grad) for x in self.inputs.values()]
         return self.senders, self.receivers, kinds
 
-    def forward(self, chunks: Stream, traffic: Traffic) -> Stream:
-        return _one_ahead(self.start(at, chunk, traffic) for at, chunk in enumerate(chunks))
+    def forward(self, chunks: Stream, exchanges: Exchanges) -> Stream:
+        return _one_ahead(self.start(at, chunk, exchanges) for at, chunk in enumerate(chunks))
 
-    def backward(self, chunks: Stream, traffic: Traffic) -> Stream:
-        return self.reversed().forward(chunks, traffic)
+    def backward(self, chunks: Stream, exchanges: Exchanges) -> Stream:
+        return self.reversed().forward(chunks, exchanges)
 
     def reversed(self) -> Handover:
         schedule = self.schedule.backward()
         return Handover(learned(self.inputs), schedule, self.receivers, self.senders)
 
-    def start(self, at: int, chunk: Values, traffic: Traffic) -> Callable[[], Values]:
+    def start(self, at: int, chunk: Values, exchanges: Exchanges) -> Callable[[], Values]:
         """Returns the function that waits for the values."""
         if self.senders == self.receivers:
             return partial(dict, {name: chunk[name] for name in self.inputs})
-        rank, shift = traffic.group.rank, self.receivers.start - self.senders.start
+        rank, shift = exchanges.group.rank, self.receivers.start - self.senders.start
         count = sum(map(length, self.schedule.ranges(at, self.receivers)))
         found, transfers = {}, []
         for name, like in self.inputs.items():
             x = chunk[name].to(like.dtype).contiguous()
             found[name] = out = memory.empty((count, *like.shape[1:]), like)
             counts = ({rank - shift: out.numel()}, {rank + shift: x.numel()})
-            transfers.append(traffic.start(out, x, *counts))
+            transfers.append(exchanges.start(out, x, *counts))
 
         def wait() -> Values:
             for transfer in transfers if count else ():
@@ -140,16 +140,16 @@ class Propagate(Stage):
         ports = [(port.key, port.like.requires_grad) for _, port in (*self.ports, self.result)]
         return ports, isinstance(self.op, Spmm), self.bypass and self.bypass.key
 
-    def forward(self, chunks: Stream, traffic: Traffic) -> Stream:
+    def forward(self, chunks: Stream, exchanges: Exchanges) -> Stream:
         op, (_, result) = self.op, self.result
         if isinstance(op, Spmm) and op.learns and result.route.works and self.bypass:
             ((_, port),), ((_, source),) = self._backward_ports()
-            op.t().prepare(self._inbox(op.t(), port, traffic), source.route.pieces)
+            op.t().prepare(self._inbox(op.t(), port, exchanges), source.route.pieces)
 
         def compute(tiles: list[Tile]) -> Iterator[list[Tensor]]:
             return map(_listed, op.forward(tiles, result.route.pieces, result.like.dtype))
 
-        yield from self._run(chunks, traffic, op, compute, self.ports, [self.result], self.bypass)
+        yield from self._run(chunks, exchanges, op, compute, self.ports, [self.result], self.bypass)
         # With a placeholder on ranks without a tile, activation checkpointing replays on all.
         self.saved = op.saved or [torch.empty(0)] * (not isinstance(op, Spmm))
         op.saved = ()
@@ -162,12 +162,12 @@ class Propagate(Stage):
             result = result._replace(route=routes[id(result.route)])
         return [(name, result)], ports
 
-    def backward(self, chunks: Stream, traffic: Traffic) -> Stream:
+    def backward(self, chunks: Stream, exchanges: Exchanges) -> Stream:
         bypass = self.bypass and self.bypass.reversed()
         self.grad_weights = [None] * len(self.weights)
         if not self.op.learns:
             assert bypass is not None
-            yield from _one_ahead(bypass.start(*entry, traffic) for entry in enumerate(chunks))
+            yield from _one_ahead(bypass.start(*entry, exchanges) for entry in enumerate(chunks))
             return
         op, (grad, ports) = self.op, self._backward_ports()
         op, source = op.t() if isinstance(op, Spmm) else op, ports[0][1]
@@ -178,22 +178,22 @@ class Propagate(Stage):
                 return map(_listed, op.forward(tiles, source.route.pieces, source.like.dtype))
             return op.backward(tiles, source.route.pieces)
 
-        yield from self._run(chunks, traffic, op, compute, grad, ports, bypass, returns_all=False)
+        yield from self._run(chunks, exchanges, op, compute, grad, ports, bypass, returns_all=False)
         self.grad_weights = op.grad_weights or [torch.zeros_like(x) for x in self.weights]
         self.saved, op.saved, op.grad_weights, op.grad_target = (), (), (), None
 
-    def _inbox(self, op: EdgeOp, port: Port, traffic: Traffic) -> Inbox:
+    def _inbox(self, op: EdgeOp, port: Port, exchanges: Exchanges) -> Inbox:
         if not isinstance(op, Spmm):
-            return Inbox(port, traffic, is_causal=self.is_causal)
+            return Inbox(port, exchanges, is_causal=self.is_causal)
         scale = op.source_scale(port.like.dtype)
-        inbox = Inbox(port, traffic, scale, pads=True, is_causal=self.is_causal)
+        inbox = Inbox(port, exchanges, scale, pads=True, is_causal=self.is_causal)
         inbox.split = None if self.is_reversed else inbox.split  # Its chunks differ in each step.
         return inbox
 
     def _run(
         self,
         chunks: Stream,
-        traffic: Traffic,
+        exchanges: Exchanges,
         op: EdgeOp,
         compute: Callable[[list[Tile]], Iterator[list[Tensor]]],
         inward: list[tuple[str, Port]],
@@ -203,25 +203,26 @@ class Propagate(Stage):
     ) -> Stream:
         """One direction. Backward returns only what needs a gradient, and adds it up by name."""
         route = outward[0][1].route
-        inboxes = [self._inbox(op, port, traffic) for _, port in inward]
+        inboxes = [self._inbox(op, port, exchanges) for _, port in inward]
         if isinstance(op, Spmm) and route.works:
             op.prepare(inboxes[0], route.pieces)
         passing: deque[Callable[[], Values]] = deque()
         for at, chunk in enumerate(chunks):
             for index, (name, _) in enumerate(inward):
                 inboxes[index].send(at, chunk[name])
-            passing.append(bypass.start(at, chunk, traffic) if bypass else dict)
+            passing.append(bypass.start(at, chunk, exchanges) if bypass else dict)
             del chunk
         pieces = compute(list(inboxes)) if route.works else None
         del inboxes
         outboxes = {
-            index: Outbox(port, traffic)
+            index: Outbox(port, exchanges)
             for index, (_, port) in enumerate(outward)
             if returns_all or port.like.requires_grad
         }
         on_targets = len(outward) - 1 if op.takes_targets and not returns_all else None
 
-        def send(at: int) -> None:
+        def send(at: int) -> Callable[[], Values]:
+            """Returns the function that waits for the chunk."""
             for count, round in enumerate(r for r in route.outward if r.chunk == at):
                 found = next(pieces) if pieces else [None] * len(outward)
                 for index, outbox in outboxes.items():
@@ -232,6 +233,7 @@ class Propagate(Stage):
                 del found
             if pieces and at == len(route.chunk_rows) - 1:
                 deque(pieces, maxlen=0)  # That frees the tiles, and ends the weights' gradients.
+            return partial(receive, at)
 
         def receive(at: int) -> Values:
             chunk = passing.popleft()()
@@ -240,8 +242,7 @@ class Propagate(Stage):
                 chunk[name] = chunk[name] + x if name in chunk else x
             return chunk
 
-        count = len(route.chunk_rows)
-        yield from _one_ahead(send(at) or partial(receive, at) for at in range(count))  # type: ignore[func-returns-value]
+        yield from _one_ahead(map(send, range(len(route.chunk_rows))))
 
 
 def _listed(x: Tensor) -> list[Tensor]:

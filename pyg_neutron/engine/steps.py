@@ -47,7 +47,7 @@ class Add(RowMap):
 
 
 @dataclass(frozen=True)
-class Call:
+class CallModule:
     """`output = module(input, *arguments)`, for any module. It may run hooks, or mix rows."""
 
     module: Callable[..., Tensor]
@@ -71,7 +71,7 @@ class Aggregate:
     is_kept: bool = False  # Whether its input is constant, so that it runs only once.
 
 
-Step = RowMap | Call | Aggregate
+Step = RowMap | CallModule | Aggregate
 
 
 def is_simple_linear(module: object) -> bool:
@@ -79,10 +79,10 @@ def is_simple_linear(module: object) -> bool:
     return type(module) in (PyGLinear, torch.nn.Linear) and not _compat.has_hooks(module)  # type: ignore[arg-type]
 
 
-def linear(module: Module, input: str = "x", output: str = "x") -> Linear | Call:
+def linear(module: Module, input: str = "x", output: str = "x") -> Linear | CallModule:
     """The step that applies a module which is usually a linear map."""
     if not is_simple_linear(module):
-        return Call(module, (input,), output)
+        return CallModule(module, (input,), output)
     weights: Any = (module.weight,) if module.bias is None else (module.weight, module.bias)
     return Linear(linear_rows, (input,), output, weights)
 

@@ -117,8 +117,9 @@ class StreamedAttention(WithWeights):
         graph: Any = self.graph
         group, step = self.group, self._step(hops)
         value = self._tile(self.value)
-        keys, value = widened(self._keys(value), value)
-        assert value is not None
+        keys, wide = widened(self._keys(value), value)
+        assert wide is not None
+        value = wide
         weights = [keys.att, *([] if keys.weight is None else [keys.weight])]
         key = None if self.key is None else Key(*group.share(*self.key)[0])
         first_head = group.rank * value.size(1) if self.by_heads else 0
@@ -181,14 +182,14 @@ class _ByParts(torch.autograd.Function):
         refuse_second_derivative("Attention")
         target, *whole = (x.detach() for x in ctx.saved_tensors)
         leaves = {at: whole[at].requires_grad_() for at in ctx.first}
-        of_target, sums = memory.empty(target.shape, target), dict[int, Tensor]()
+        grad_target, sums = memory.empty(target.shape, target), dict[int, Tensor]()
         for part in ctx.parts():
             own = target[part.rows].requires_grad_()
             with torch.enable_grad():
                 out = ctx.attend(part, own, *(leaves[at] for at in ctx.first))
-            of_target[part.rows], *found = torch.autograd.grad(
+            grad_target[part.rows], *found = torch.autograd.grad(
                 out, [own, *leaves.values()], grad[part.rows]
             )
             for at in leaves:
                 sums[at] = sums[at].add_(found.pop(0)) if at in sums else found.pop(0)
-        return None, None, of_target, *(sums.get(at) for at in range(len(whole)))
+        return None, None, grad_target, *(sums.get(at) for at in range(len(whole)))

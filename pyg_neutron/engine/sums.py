@@ -24,7 +24,7 @@ from .chain import Chain
 from .columns import within_budget
 from .inputs import LayerGraph
 from .placed import Blank
-from .reduction import Pipelined, Reduction
+from .reduction import PipelinePlace, Reduction
 from .schedule import Tiling
 from .shards import Shard
 from .stages import Propagate
@@ -51,7 +51,8 @@ def normalized(graph: LayerGraph, improved: bool = False, add_self_loops: bool =
 
 @dataclass(eq=False)
 class Sum(Reduction):
-    """
+    """A sparse product (SpMM) with a matrix that is derived from the graph.
+
     Args:
         build: Makes the matrix from the graph, as `summed`, `averaged` and `normalized` do.
         edge_dropout: As in PyG's `APPNP`, each hop drops edges from what the hop before it left.
@@ -85,9 +86,8 @@ class Sum(Reduction):
         cuts = [
             given.cut if isinstance(given, Shard) else None for given in (topology, graph.topology)
         ]
-        if cuts[0] != cuts[1] or (
-            isinstance(topology, Blank) and graph.group.rank in graph.workers
-        ):
+        lacks_edges = isinstance(topology, Blank) and graph.group.rank in graph.workers
+        if cuts[0] != cuts[1] or lacks_edges:
             raise ValueError(
                 "A layer with cached=True keeps a graph that was placed on other ranks. Use the "
                 "placed data, or cached=False: a graph is prepared only once either way"
@@ -116,11 +116,9 @@ class Sum(Reduction):
             values, diagonal = operator.values, operator.diagonal
             assert values is not None
             diagonal = None if diagonal is None else dropout_from(diagonal, p, key, loops)
-            yield (
-                operator := operator.changed(
-                    values=dropout_from(values, p, key, edges), diagonal=diagonal
-                )
-            )
+            values = dropout_from(values, p, key, edges)
+            operator = operator.changed(values=values, diagonal=diagonal)
+            yield operator
 
     def _with_autograd(self, step: Aggregate, operator: Operator, tile: Tensor) -> Tensor:
         """For weights that learn, or that differ from hop to hop."""
@@ -152,10 +150,10 @@ class Sum(Reduction):
         op.cuts_forward = op.cuts_backward = not topology.is_shared
         if isinstance(topology, Shard) and x.requires_grad and torch.is_grad_enabled():
             op.reverse = topology.reverse(operator)
-        product = Product(op, graph.tiling(x), graph.sources, graph.targets, wire)
+        product = DistributedSpmm(op, graph.tiling(x), graph.sources, graph.targets, wire)
         return product(x, dtype, self.spills)
 
-    def stage(self, step: Aggregate, samples: Sequence[Tensor], place: Pipelined) -> Propagate:
+    def stage(self, step: Aggregate, samples: Sequence[Tensor], place: PipelinePlace) -> Propagate:
         operator, (x,) = self.operator, samples
         is_causal = place.schedule.is_approximate and self.may_drop_edges and self.can_be_kept
         if is_causal and place.before.works:
@@ -186,7 +184,7 @@ def _narrowed(dtype: torch.dtype, wire: torch.dtype | None) -> torch.dtype:
 
 
 @dataclass(frozen=True)
-class Product:
+class DistributedSpmm:
     """A constant `Spmm` across ranks. It is linear, so it has derivatives of any order."""
 
     op: Spmm
@@ -196,9 +194,11 @@ class Product:
     wire: torch.dtype | None  # A narrower type for float32 to travel in.
     is_adjoint: bool = False
 
-    def t(self) -> Product:
+    def t(self) -> DistributedSpmm:
         tiling = self.tiling if self.op.reverse else self.tiling.t()
-        return Product(self.op.t(), tiling, self.targets, self.sources, self.wire, is_adjoint=True)
+        return DistributedSpmm(
+            self.op.t(), tiling, self.targets, self.sources, self.wire, is_adjoint=True
+        )
 
     def __call__(self, x: Tensor, dtype: torch.dtype, spills: bool) -> Tensor:
         """With `spills`, the result goes to a scratch file. Its gradient lies as `x` does."""

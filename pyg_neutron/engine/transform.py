@@ -18,7 +18,7 @@ from ..ops.base import Piece, places
 from .blocks import Blocks, Segment, Values
 from .schedule import Schedule
 from .stages import Stage, Stream, learned
-from .transport import Traffic
+from .transport import Exchanges
 
 
 @dataclass(eq=False)
@@ -44,11 +44,11 @@ class Transform(Stage):
     def key(self) -> object:
         return self.ranks
 
-    def forward(self, chunks: Stream, traffic: Traffic) -> Stream:
+    def forward(self, chunks: Stream, exchanges: Exchanges) -> Stream:
         self.leaves = [x.detach().requires_grad_(x.requires_grad) for x in self.weights]
         return self._each(chunks, self.schedule, self._forward, self.outputs)
 
-    def backward(self, chunks: Stream, traffic: Traffic) -> Stream:
+    def backward(self, chunks: Stream, exchanges: Exchanges) -> Stream:
         self.grad_weights = [
             torch.zeros_like(x, dtype=sum_dtype(x.dtype)) if x.requires_grad else None
             for x in self.leaves

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..distributed import Group, collectives
 from ..distributed.group import Trade
-from ..distributed.routes import Block, Round, Route, length
+from ..distributed.routes import Round, Route, Share, length
 from ..kernels import copy_rows, memory
 from ..kernels.spans import span
 from ..ops.base import Tile, places, take
@@ -36,7 +36,7 @@ class Transfer:
                     then()
 
 
-class Traffic:
+class Exchanges:
     """The exchanges of one pass. All ranks start the same ones, in the same order."""
 
     def __init__(self, group: Group, overlap: bool = True) -> None:
@@ -80,7 +80,7 @@ class Port(NamedTuple):
     def new(self, rows: int, width: int) -> Tensor:
         return memory.empty((rows, *self.like.shape[1:-1], width), self.like)
 
-    def elements(self, blocks: Sequence[Block], width: Callable[[int], int]) -> dict[int, int]:
+    def elements(self, blocks: Sequence[Share], width: Callable[[int], int]) -> dict[int, int]:
         """For each peer, if its blocks have `width(peer)` columns."""
         found = dict.fromkeys((peer for peer, _ in blocks), 0)
         for peer, rows in blocks:
@@ -116,13 +116,13 @@ class Inbox(Tile):
     def __init__(
         self,
         port: Port,
-        traffic: Traffic,
+        exchanges: Exchanges,
         scale: Tensor | None = None,
         pads: bool = False,
         is_causal: bool = False,
     ) -> None:
         route, like = port.route, port.like
-        self.port, self.traffic, self.is_causal = port, traffic, is_causal
+        self.port, self.exchanges, self.is_causal = port, exchanges, is_causal
         self.split = None if is_causal else route.split
         self.columns = port.columns()
         self.transfers: list[tuple[int, Transfer]] = []
@@ -149,7 +149,7 @@ class Inbox(Tile):
             else:
                 self._trade(x, round)
 
-    def _pack(self, x: Tensor, block: Block, out: Tensor) -> None:
+    def _pack(self, x: Tensor, block: Share, out: Tensor) -> None:
         (peer, rows), columns = block, self.columns[block.peer]
         if isinstance(rows, Tensor) and columns == self.columns[self.port.route.rank]:
             torch.index_select(self.buffer[self.own], 0, rows, out=out)  # These are packed already.
@@ -176,7 +176,7 @@ class Inbox(Tile):
 
         receive = port.elements(round.tiled, lambda _: width)
         then = unpack if len(piece) > 1 else None
-        self.transfers.append((round.part, self.traffic.start(out, message, receive, send, then)))
+        self.transfers.append((round.part, self.exchanges.start(out, message, receive, send, then)))
 
     def is_ready(self, part: int) -> bool:
         return all(transfer.is_ready() for at, transfer in self.transfers if at <= part)
@@ -199,10 +199,10 @@ class Inbox(Tile):
 class Outbox:
     """Returns the pieces of this rank's tile to their holders, and joins what returns to here."""
 
-    def __init__(self, port: Port, traffic: Traffic) -> None:
-        self.port, self.traffic, self.columns = port, traffic, port.columns()
+    def __init__(self, port: Port, exchanges: Exchanges) -> None:
+        self.port, self.exchanges, self.columns = port, exchanges, port.columns()
         self.transfers: dict[int, list[Transfer]] = {}
-        self.arriving: dict[int, list[tuple[Block, Tensor]]] = {}
+        self.arriving: dict[int, list[tuple[Share, Tensor]]] = {}
 
     def send(self, round: Round, piece: Tensor | None) -> None:
         port, widths = self.port, [length(columns) for columns in self.columns]
@@ -221,7 +221,7 @@ class Outbox:
             parts = zip(out.split([*receive.values()] or [0]), sizes, strict=False)
             blocks = [x.view(rows, *port.like.shape[1:-1], width) for x, (rows, width) in parts]
         arriving += zip(round.held, blocks, strict=True)
-        transfer = self.traffic.start(out, piece.contiguous(), receive, send)
+        transfer = self.exchanges.start(out, piece.contiguous(), receive, send)
         if blocks:
             self.transfers.setdefault(round.chunk, []).append(transfer)
 
@@ -264,7 +264,7 @@ def spread(x: Tensor, route: Route, group: Group, unit: int = 1) -> Tensor:
     port, width = Port(route, x.new_empty(0, *x.shape[1:]), unit), x.size(-1)
 
     def run(x: Tensor) -> Tensor:
-        inbox = Inbox(port, Traffic(group))
+        inbox = Inbox(port, Exchanges(group))
         with group.ledger.exchange("to tiles", port.key):
             inbox.send(0, x)
             inbox.wait()
@@ -280,12 +280,12 @@ def collect(tile: Tensor, route: Route, group: Group, width: int, unit: int = 1)
     port = Port(route, tile.new_empty(0, *tile.shape[1:-1], width), unit)
 
     def run(tile: Tensor) -> Tensor:
-        outbox = Outbox(port, traffic := Traffic(group))
+        outbox = Outbox(port, exchanges := Exchanges(group))
         with group.ledger.exchange("from tiles", port.key):
             for round in route.outward:
                 piece = take(tile, round.piece)
                 outbox.send(round, piece.clone() if round.is_local else piece)
-            traffic.finish()
+            exchanges.finish()
         return outbox.receive(0)
 
     return collectives.exchange(tile, group, run, lambda grad: spread(grad, route, group, unit))

@@ -73,9 +73,8 @@ class WithWeights:
 
     def __call__(self, dtype: torch.dtype, hops: int, teleport: float) -> Tensor:
         value, dropout = self._tile(self.value), None
-        if (
-            self.key is not None
-        ):  # Each weight is dropped by one rank, so ranks need not share keys.
+        # Each weight is dropped by one rank, so the ranks need not share their key.
+        if self.key is not None:
             first_head = self._even(self.heads).own.start if self.by_heads else 0
             count = self.graph.num_edges
             dropout = EdgeDropout(self.dropout, self.key, first_head * count, count)
@@ -101,9 +100,9 @@ class WithWeights:
     def _weights(
         self, graph: AttentionGraph, scores: Keys | Tensor, dropout: EdgeDropout | None
     ) -> Tensor:
-        return (
-            _nothing((0, self.heads), scores) if self.is_idle else _weights(graph, scores, dropout)
-        )
+        if self.is_idle:
+            return _nothing((0, self.heads), scores)
+        return _weights(graph, scores, dropout)
 
     def _tile(self, x: Tensor, of_targets: bool = False) -> Tensor:
         """This rank's heads or channels of all nodes."""
@@ -131,9 +130,8 @@ class WithWeights:
         """All nodes' keys on this rank's heads or channels, of which `value` has the values."""
         given = self.keys
         source = value if given.source is self.value else self._tile(given.source)
-        target = (
-            source if given.target is given.source else self._tile(given.target, of_targets=True)
-        )
+        is_shared = given.target is given.source
+        target = source if is_shared else self._tile(given.target, of_targets=True)
         weight = None if given.weight is None else self._own(given.weight)
         return given._replace(source=source, target=target, att=self._own(given.att), weight=weight)
 

@@ -122,8 +122,10 @@ class Operator:
             matrix = self._parts(dtype, split)[part].rows(*rows)
             matrix = matrix._replace(col_scale=None) if prescaled else matrix
             matrix = matrix._replace(diagonal=None) if rows[0] >= loops else matrix
-            lean = self.topology.budget is not None
-            self._cache[key] = kernels.product(matrix._replace(lean=lean, cusparse=self.cusparse))
+            low_memory = self.topology.budget is not None
+            self._cache[key] = kernels.product(
+                matrix._replace(low_memory=low_memory, cusparse=self.cusparse)
+            )
         return self._cache[key]
 
     def explicit(self) -> Operator:

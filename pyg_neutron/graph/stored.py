@@ -179,7 +179,7 @@ class StoredTopology(Topology):
                 values = chunk.extra[0] if extra else None
                 part = Matrix(chunk.rowptr, chunk.col, values, row_scale, scale, None, chunk.top)
                 rows = out[chunk.top :][: part.num_rows]
-                kernels.product(part._replace(lean=True, used=used, cusparse=cusparse))(
+                kernels.product(part._replace(low_memory=True, used=used, cusparse=cusparse))(
                     x, rows, True
                 )
 

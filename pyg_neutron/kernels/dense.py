@@ -97,9 +97,9 @@ class _Linear(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         (x, weight), needs = ctx.saved_tensors, ctx.needs_input_grad
-        of_weight = gram(grad, x) if needs[1] else None
-        of_x = linear(grad, weight.t()) if needs[0] else None
-        return of_x, of_weight, grad.sum(0) if needs[2] else None
+        grad_weight = gram(grad, x) if needs[1] else None
+        grad_x = linear(grad, weight.t()) if needs[0] else None
+        return grad_x, grad_weight, grad.sum(0) if needs[2] else None
 
 
 def _is_large_product(x: Tensor, weight: Tensor) -> bool:

@@ -44,7 +44,7 @@ class Matrix(NamedTuple):
     col_scale: Tensor | None = None
     diagonal: Tensor | None = None
     first_row: int = 0
-    lean: bool = False  # Products take no memory for speed beyond a cache line of columns.
+    low_memory: bool = False  # Products take no memory for speed beyond a cache line of columns.
     used: Tensor | None = None  # If it is known, which rows of `x` are not all zeros.
     order: RowOrder | None = None
     cusparse: bool = False  # Whether a GPU takes cuSPARSE in place of the Triton kernels.
@@ -54,10 +54,15 @@ class Matrix(NamedTuple):
         return self.rowptr.numel() - 1
 
     def rows(self, start: int, stop: int) -> Matrix:
+        if (start, stop) == (0, self.num_rows):
+            return self
         return self._replace(rowptr=self.rowptr[start : stop + 1], first_row=self.first_row + start)
 
     def of_rows(self, per_row: Tensor | None) -> Tensor | None:
-        return None if per_row is None else per_row[self.first_row :][: self.num_rows]
+        first, count = self.first_row, self.num_rows
+        if per_row is None or (first, count) == (0, per_row.size(0)):
+            return per_row
+        return per_row[first : first + count]
 
 
 def balanced_bounds(rowptr: Tensor, parts: int) -> list[int]:

@@ -22,7 +22,7 @@ from .memory import is_plain
 T = TypeVar("T")
 
 
-class Step:
+class TrainingStep:
     """Autograd's graph keeps it alive, so a forward pass that is dropped ends it too."""
 
     def __init__(self) -> None:
@@ -36,14 +36,14 @@ class Step:
 
 
 class _Thread(threading.local):
-    step: Callable[[], Step | None] = staticmethod(lambda: None)
+    step: Callable[[], TrainingStep | None] = staticmethod(lambda: None)
     in_layer = False
 
 
 _thread = _Thread()
 
 
-def _current() -> Step | None:
+def _current() -> TrainingStep | None:
     step = _thread.step()
     return step if step is not None and not step.is_over and torch.is_grad_enabled() else None
 
@@ -56,7 +56,7 @@ def call_layer(layer: object, x: Tensor, run: Callable[[], T], first: Callable[[
     step = _current()
     begins = step is None or x.grad_fn is None or id(layer) in step.layers
     if step is None or begins:
-        step = Step()
+        step = TrainingStep()
         _thread.step = weakref.ref(step)
     step.layers.add(id(layer))
     outer, _thread.in_layer = _thread.in_layer, True

@@ -1,4 +1,4 @@
-"""Names stretches of work for `torch.profiler`."""
+"""Names the parts of a step for `torch.profiler`."""
 
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Literal

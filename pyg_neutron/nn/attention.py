@@ -58,7 +58,7 @@ class TPAttention(TPLayer):
         """Lazy maps draw their values in PyG's order."""
         maps = (self.res, *self._maps(), self.lin_edge)
         for lin, x in zip(maps, (target, source, target, edge_attr), strict=True):
-            if lin is not None and x is not None and any(map(is_lazy, lin.parameters())):
+            if x is not None and is_lazy(getattr(lin, "weight", None)):
                 lin(torch.empty(0, x.shape[1:].numel(), dtype=lin.weight.dtype, device=x.device))
 
     def _projections(self, graph: LayerGraph) -> tuple[list[Step], str | None]:

@@ -16,7 +16,7 @@ from .. import _compat
 from ..engine import ChunkedPropagator
 from ..engine.executor import Executor
 from ..engine.inputs import LayerGraph
-from ..engine.steps import Call, Step
+from ..engine.steps import CallModule, Step
 from ..kernels import readings
 from ..kernels.eager import eager
 from ..tensor import NodeTensor, layout_like, layout_of, local_of
@@ -87,7 +87,7 @@ class TPLayer(MessagePassing):
         if target is not None and target is not source:
             values["x_dst"] = target
         is_small = all(map(_is_small, values.values()))
-        if is_small := is_small and not any(isinstance(step, Call) for step in steps):
+        if is_small := is_small and not any(isinstance(step, CallModule) for step in steps):
             values = {name: local_of(value) for name, value in values.items()}
         executor = self._executor(values)
         executor.add(steps)
@@ -117,10 +117,9 @@ class TPLayer(MessagePassing):
         if isinstance(x, tuple | list) and self.flow != "source_to_target":
             return "a pair of features with flow='target_to_source'"
         for side in leaves(x):
-            is_other = isinstance(side, Tensor) and (
-                side.dim() != 2 or self.node_dim not in (0, -2)
-            )
-            if is_other and side.is_floating_point():
+            own = local_of(side)
+            is_other = isinstance(own, Tensor) and (own.dim() != 2 or self.node_dim not in (0, -2))
+            if is_other and own.is_floating_point():
                 return f"features of shape {list(side.shape)} with node_dim={self.node_dim}"
         return None
 

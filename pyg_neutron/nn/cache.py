@@ -73,5 +73,5 @@ class CachedGraph:
 
 
 def _identity(edges: Edges) -> tuple[str, str]:
-    (of_weight,) = readings.fingerprints([edges.weight])
-    return edges.topology.fingerprint, of_weight
+    (weight_digest,) = readings.fingerprints([edges.weight])
+    return edges.topology.fingerprint, weight_digest

@@ -13,7 +13,7 @@ from torch_geometric.typing import Adj, Size, SparseTensor
 
 from ..engine.inputs import LayerGraph
 from ..engine.propagator import reduction_for
-from ..engine.steps import Aggregate, Call, RowMap, Step, add, linear
+from ..engine.steps import Aggregate, CallModule, RowMap, Step, add, linear
 from ..graph.forms import is_matrix
 from ..kernels import dense
 from .base import TPLayer, as_pair
@@ -155,7 +155,7 @@ class TPGINConv(_Neighbours, GINConv, replaces=GINConv):
         steps: list[Step] = [self._aggregate(graph)]
         if graph.target:
             steps += [RowMap(_with_own, ("out", graph.target), "out", (self.eps,))]
-        return [*steps, Call(self.nn, ("out",))]
+        return [*steps, CallModule(self.nn, ("out",))]
 
 
 def _with_own(out: Tensor, x: Tensor, eps: Tensor) -> Tensor:

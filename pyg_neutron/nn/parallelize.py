@@ -21,7 +21,7 @@ from .embedding import NodeEmbedding
 M = TypeVar("M", bound=Module)
 
 
-class Plan(Protocol):
+class PlanLike(Protocol):
     """What `parallelize` needs of the result of `make_plan`."""
 
     @property
@@ -30,7 +30,7 @@ class Plan(Protocol):
     def _check(self, model: Module, group: Group) -> None: ...
 
 
-def parallelize(model: M, plan: Plan | None = None, *, group: ProcessGroup | None = None) -> M:
+def parallelize(model: M, plan: PlanLike | None = None, *, group: ProcessGroup | None = None) -> M:
     """Readies a model built from PyG layers to train across ranks, in place, and returns it.
 
     PyG's layers become their `TP*` forms, every rank gets rank 0's parameters and buffers, and

@@ -80,8 +80,8 @@ class Attend(EdgeOp):
         width = tiles[0].tensor.size(1)
         inputs = [self._by_heads(tile.wait_for(0 if len(pieces) > 1 else -1)) for tile in tiles]
         keys, value = self._arguments(inputs, *self.weights), inputs[0]
-        run = InOnePass.if_possible(self.graph, keys, value, self.dropout, self.learns)
-        self.run = run = run or InPhases(self.graph, self.dropout)
+        one_pass = InOnePass.if_possible(self.graph, keys, value, self.dropout, self.learns)
+        self.run = run = one_pass or InPhases(self.graph, self.dropout)
         if not run.reads_in_place(keys, value):
             for tile in tiles:
                 tile.wait()
@@ -104,7 +104,7 @@ class Attend(EdgeOp):
 
     def backward(self, tiles: list[Tile], pieces: Sequence[Piece]) -> Iterator[list[Tensor]]:
         run, roles = self.run, self.roles
-        tile = run.resume(self.saved, tiles.pop(), self.heads)
+        tile = run.resume(self.saved, tiles.pop())
         grad = self._by_heads(tile.tensor)
         for rows in tile.arrivals():
             with span("P"):

@@ -105,11 +105,11 @@ class InOnePass:
         del self.run, self.stats, self.out
         return saved
 
-    def resume(self, saved: Sequence[Any], grad: Tile, heads: int) -> Tile:
+    def resume(self, saved: Sequence[Any], grad: Tile) -> Tile:
         self.stats, self.out, value, source, target, att, *edge_term = saved
         if edge_term:
             edge_term[0] = edge_term[0].detach().requires_grad_(self.features_learn)
-        keys = Keys(source, target, att, self.slope, *edge_term)
+        keys, heads = Keys(source, target, att, self.slope, *edge_term), len(att)
         value = source if value is None else value
         self.run = self.kind(keys, value, self.dropout)
         self.grad_scores = att.new_empty(self.graph.num_edges, heads) if edge_term else None

@@ -42,8 +42,8 @@ class InPhases:
         self.graph, self.dropout, self.softmax = graph, dropout, softmax
 
     def _is_one_kernel(self, keys: Keys | Tensor, value: Tensor | None) -> bool:
-        has_all = isinstance(keys, Keys) and value is not None
-        return has_all and keys.features is None and self.dropout is None  # type: ignore[union-attr]
+        is_plain = isinstance(keys, Keys) and keys.features is None
+        return is_plain and value is not None and self.dropout is None
 
     def reads_in_place(self, keys: Keys, value: Tensor) -> bool:
         """Whether a range of targets needs only its own neighbours to have arrived."""
@@ -105,10 +105,10 @@ class InPhases:
         for name in [name for name, x in vars(self).items() if isinstance(x, Tensor | Keys)]:
             delattr(self, name)
 
-    def resume(self, saved: Sequence[Any], grad: Tile, heads: int) -> Tile:
+    def resume(self, saved: Sequence[Any], grad: Tile) -> Tile:
         """Returns the gradient in the form that `by_target` takes."""
         self.alpha, self.value, *keys = saved
-        self.keys = Keys(*keys[:3], self.slope, *keys[3:]) if keys else None
+        self.keys = Keys(keys[0], keys[1], keys[2], self.slope, *keys[3:]) if keys else None
         if self.value is None:  # The gradient is that of the weights.
             given = grad.wait()
             self.grad_edges = _like(given).copy_(given) if self.softmax else given.contiguous()
@@ -145,11 +145,13 @@ class InPhases:
         if keys.features is None:
             return self._through_att(keys.target, self.grad_target)
         keys = keys._replace(features=keys.features.detach().requires_grad_(self.features_learn))
-        found = [torch.zeros_like(x) for x in keys.tensors()] if keys.att.numel() == 0 else None
-        self.grad_source, grad_target, self.grad_att, self.grad_features, self.grad_weight = (
-            found
-            or self.kernels.score_gradients(a, lambda: self.graph.transposed, keys, self.grad_edges)
-        )
+        found: Sequence[Any]
+        if keys.att.numel() == 0:
+            found = [torch.zeros_like(x) for x in keys.tensors()]
+        else:
+            graph = self.graph
+            found = self.kernels.score_gradients(a, lambda: graph.transposed, keys, self.grad_edges)
+        self.grad_source, grad_target, self.grad_att, self.grad_features, self.grad_weight = found
         return grad_target
 
     def _through_att(self, x: Tensor, gated: Tensor) -> Tensor:
@@ -161,7 +163,8 @@ class InPhases:
         att = self.keys.att
         # A GPU needs few launches, and takes quarters only to bound the product's memory.
         step = max(1, BLOCK // max(1, att.numel()) if x.is_cpu else -(-len(x) // 4))
-        for block, gated_block in zip(x.split(step), gated.split(step), strict=True):
+        blocks = zip(x.split(step), gated.split(step), strict=True) if len(x) > step else None
+        for block, gated_block in blocks or [(x, gated)]:
             self.grad_att += (block * gated_block).sum(0)
             gated_block.mul_(att)
         return gated
@@ -256,7 +259,7 @@ class _Phases(torch.autograd.Function):
         refuse_second_derivative("Attention")
         run, graph = ctx.run, ctx.run.graph
         with span("P"):
-            grad = run.resume(ctx.saved_tensors, Tile(grad), grad.size(1)).tensor
+            grad = run.resume(ctx.saved_tensors, Tile(grad)).tensor
             grad_out = None if run.value is None else grad
             if grad_out is not None:
                 run.by_target(slice(0, graph.num_targets), grad_out)

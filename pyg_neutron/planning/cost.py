@@ -13,7 +13,7 @@ from ..engine.inputs import chunks_for
 from ..engine.reuse import COLUMNS
 from .division import Division
 from .hardware import BACKWARD, Hardware, attention_bytes, sparse_bytes
-from .recorder import Sparse, Stage, Step
+from .recorder import Record, Sparse, TGroup
 from .traffic import Traffic, row_groups_for, shares_heads, traffic_of, workers_of
 from .workload import Workload
 
@@ -60,14 +60,14 @@ class Epoch:
         self.first = self.last = 0.0  # When the latest result's first and last chunks are ready.
         steps = work.placed(placement) if placement and work.placed else work.steps
         for is_sparse, run in groupby(steps, lambda step: step.sparse is not None):
-            stretches: dict[tuple[range, bool], list[Step]] = {}
+            by_group: dict[tuple[range, bool], list[Record]] = {}
             for step in run:
                 if is_sparse:
                     self._propagate(step)
                 else:
-                    stretches.setdefault((self._group(step.stage), not step.stage), []).append(step)
-            for (group, whole), stretch in stretches.items():
-                self._transform(stretch, group, 1 if whole else self.chunks)
+                    by_group.setdefault((self._group(step.stage), not step.stage), []).append(step)
+            for (group, whole), records in by_group.items():
+                self._transform(records, group, 1 if whole else self.chunks)
         # Gradients are summed after backward, in a ring.
         self.seconds = self.last + self._send(range(size), 2 * work.parameters * (1 - 1 / size))
         self.seconds += MESSAGES * hardware.latency * (size > 1)
@@ -78,7 +78,7 @@ class Epoch:
             )
         )
 
-    def _group(self, stage: Stage) -> range:
+    def _group(self, stage: TGroup) -> range:
         return stage or (self.placement.holders if self.placement else range(self.size))
 
     def _run(
@@ -102,7 +102,7 @@ class Epoch:
         for rank in ranks:
             self.peak[rank] = max(self.peak[rank], size + self.saved[rank])
 
-    def _held(self, step: Step, group: range) -> float:
+    def _held(self, step: Record, group: range) -> float:
         rows = sum(size for stage, size in step.rows.items() if self._group(stage) == group)
         return step.whole + rows / len(group)
 
@@ -111,7 +111,7 @@ class Epoch:
             self.sent[rank] += size
         return size / self.hardware.exchange
 
-    def _transform(self, steps: list[Step], group: range, chunks: int) -> None:
+    def _transform(self, steps: list[Record], group: range, chunks: int) -> None:
         rates, seconds, most = self.hardware, 0.0, 0.0
         blocks = self.work.nodes / len(group) / BLOCK_ROWS["cpu" if rates.cpu else "cuda"]
         for step in steps:
@@ -130,7 +130,7 @@ class Epoch:
         self._hold(range(self.size), max(step.whole for step in steps))
         self._run(group, seconds, chunks)
 
-    def _propagate(self, step: Step) -> None:
+    def _propagate(self, step: Record) -> None:
         task, size = step.sparse, self.size
         assert task is not None
         if not step.divides:  # On plain tensors, every rank does everything.
@@ -164,7 +164,7 @@ class Epoch:
         return sources * inward / blocks + max(division.targets) * task.row_bytes * (blocks > 1)
 
     def _on_all_ranks(
-        self, step: Step, task: Sparse, traffic: Traffic, division: Division | None
+        self, step: Record, task: Sparse, traffic: Traffic, division: Division | None
     ) -> None:
         rates, size, ranks = self.hardware, self.size, range(self.size)
         chunks = chunks_for(task.settings, task.sources * task.row_bytes, size)
@@ -179,7 +179,7 @@ class Epoch:
             ranks, seconds + wire - hidden * min(wire, seconds) + exchanges * rates.latency, 1
         )
 
-    def _on_p_ranks(self, step: Step, task: Sparse, traffic: Traffic) -> None:
+    def _on_p_ranks(self, step: Record, task: Sparse, traffic: Traffic) -> None:
         rates, place = self.hardware, task.place
         workers = workers_of(task, self.size, self.placement)
         rows, chunks = self._group(place and place.before), self.chunks if place else 1

@@ -117,9 +117,8 @@ class Divisions:
     def __call__(self, task: Sparse, row_groups: int) -> Division:
         if task.graph >= 0 and task.graph not in self.needs:
             (graph, *ends), counts = self.work.graphs[task.graph], self._counts
-            self.needs[task.graph] = counts and Needs.of_whole(
-                graph, *(counts[end] for end in ends)
-            )  # type: ignore[assignment]
+            needs = Needs.of_whole(graph, *(counts[end] for end in ends)) if counts else None
+            self.needs[task.graph] = needs
         if task.is_reversed or (needs := self.needs.get(task.graph)) is None:
             sizes = (task.sources, task.targets, task.edges, self.size, row_groups)
             return estimated(*sizes, is_symmetric=task.graph in self.work.symmetric)

@@ -18,12 +18,12 @@ from torch.nn import Module
 from ..engine import reuse
 from ..engine.attention import Attention
 from ..engine.blocks import Segment, Values
-from ..engine.executor import Executor, Outline, is_matrix
+from ..engine.executor import Executor, Outline, is_feature_matrix
 from ..engine.pipeline import Task
 from ..engine.rewrites import is_worth_recomputing
-from ..engine.steps import Aggregate, Call, RowMap
+from ..engine.steps import Aggregate, CallModule, RowMap
 from ..engine.sums import Sum
-from .recorder import Pipelined, Recorder, Sparse, tensors_in
+from .recorder import PipelineRanks, Recorder, Sparse, tensors_in
 
 
 class Pricing(Executor):
@@ -36,7 +36,7 @@ class Pricing(Executor):
             self.placement = self.recorder.placement
 
     def _is_on_holders(self, x: object) -> bool:
-        return is_matrix(x) and self.recorder.is_divided(x)
+        return is_feature_matrix(x) and self.recorder.is_divided(x)
 
     def _bind(self, step: Aggregate) -> None:
         reduction, graph = step.reduction, step.reduction.graph
@@ -57,7 +57,7 @@ class Pricing(Executor):
         may_reuse = step.reduction.graph.propagator.reuse and step.reduction.graph.layer is not None
         return may_reuse and not x.requires_grad and x.nbytes >= reuse.SMALL
 
-    def _as_row_map(self, call: Call) -> RowMap | None:
+    def _as_row_map(self, call: CallModule) -> RowMap | None:
         if type(module := call.module) is not torch.nn.Dropout:
             return super()._as_row_map(call)
         run = partial(_dropout, p=module.p * module.training)
@@ -132,7 +132,7 @@ class Pricing(Executor):
                 here = following.ranks if following else holders
                 passing = {name: values[name] for name in task.outputs if name != step.output}
                 values = self._handed(passing, task.ranks, here, then=task.ranks)
-                place = Pipelined(task.ranks, self._workers(layer), here, self.recompute)
+                place = PipelineRanks(task.ranks, self._workers(layer), here, self.recompute)
                 values[step.output] = self._priced(step, inputs, place=place)
             else:
                 segment = task.segment

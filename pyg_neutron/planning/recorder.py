@@ -1,6 +1,6 @@
 """Records a training step on meta tensors, which have shapes but no memory and no values.
 
-Every operation becomes a `Step`, with its work and the bytes that are alive when it ends. The
+Every operation becomes a `Record`, with its work and the bytes that are alive when it ends. The
 steps describe one process; `cost.py` divides them among ranks.
 """
 
@@ -25,10 +25,10 @@ from ..tensor.rules.call import leaves
 
 aten = torch.ops.aten
 PRODUCTS = (aten.mm, aten.addmm, aten.bmm)
-Stage = range | None  # The T group of a pipeline that has the rows, if any.
+TGroup = range | None  # The T group of a pipeline that has the rows, if any.
 
 
-class Pipelined(NamedTuple):
+class PipelineRanks(NamedTuple):
     """The ranks of a P task in a pipeline, and those of the T tasks beside it."""
 
     before: range
@@ -59,7 +59,7 @@ class Sparse(NamedTuple):
     is_shared: tuple[bool, bool] = (False, False)  # Whether each is the input before it.
     has_loops: bool = False
     returns_weights: bool = False
-    place: Pipelined | None = None
+    place: PipelineRanks | None = None
     is_kept: bool = False  # Whether it takes a block of columns at a time.
     is_once: bool = False  # Whether later steps reuse its result.
     nonzero: float = 1.0  # The share of its input's rows that are not zero.
@@ -76,11 +76,11 @@ class Sparse(NamedTuple):
         return self.itemsize * sum(width for width, is_shared in pairs if not is_shared)
 
 
-class Step(NamedTuple):
-    rows: dict[Stage, int]  # Bytes alive in tensors whose rows the ranks divide.
+class Record(NamedTuple):
+    rows: dict[TGroup, int]  # Bytes alive in tensors whose rows the ranks divide.
     whole: int  # Bytes alive in other tensors.
     divides: bool  # Otherwise every rank does all of this step.
-    stage: Stage
+    stage: TGroup
     by_blocks: bool
     flops: float = 0.0
     moved: float = 0.0  # Bytes read and written.
@@ -110,13 +110,13 @@ class Recorder(_compat.TorchDispatchMode):
         self.placement, self.reuses = placement, reuses  # A budget keeps no result in memory.
         self.dropped: list[weakref.ref[Tensor]] = []
         self.repeated: set[str] = set()  # The layers whose work every rank does in full.
-        self.steps, self.counts = list[Step](), set[int]()
-        self.rows, self.whole = Counter[Stage](), 0
+        self.steps, self.counts = list[Record](), set[int]()
+        self.rows, self.whole = Counter[TGroup](), 0
         self.divided: dict[int, bool] = {}
         self.constants: list[Tensor] = []  # The data, and what is kept from step to step.
         self.graphs: dict[int, int] = {}
         self.passing: set[int] = set()
-        self.stage: Stage = None
+        self.stage: TGroup = None
         self.gathered = self.by_blocks = False
 
     @contextmanager
@@ -151,7 +151,7 @@ class Recorder(_compat.TorchDispatchMode):
         self._add(divided, self.stage, size := storage.nbytes())
         weakref.finalize(storage, self._add, divided, self.stage, -size).atexit = False
 
-    def _add(self, divided: bool, stage: Stage, size: int) -> None:
+    def _add(self, divided: bool, stage: TGroup, size: int) -> None:
         self.rows[stage] += size * divided
         self.whole += size * (not divided)
 
@@ -165,18 +165,13 @@ class Recorder(_compat.TorchDispatchMode):
 
     def note(self, divides: bool, **work: Any) -> None:
         state = (dict(self.rows), self.whole, divides, self.stage, self.by_blocks)
-        self.steps.append(Step(*state, **work))
+        self.steps.append(Record(*state, **work))
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         out = func(*args, **(kwargs or {}))
         inputs, outputs = tensors_in(args), tensors_in(out)
-        if (
-            func.is_view
-            or not inputs
-            or not outputs
-            or not outputs[0].is_meta
-            or _is_sample(inputs)
-        ):
+        has_work = inputs and outputs and outputs[0].is_meta and not func.is_view
+        if not has_work or _is_sample(inputs):
             return out
         divides = self.is_divided(inputs) and not self.gathered
         made = sum(x.nbytes for x in outputs if id(x.untyped_storage()) not in self.divided)
@@ -205,7 +200,7 @@ class Recorder(_compat.TorchDispatchMode):
 class _Task(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, recorder: Recorder, shape: Any, run: Any, then: Stage, *inputs: Tensor
+        ctx: Any, recorder: Recorder, shape: Any, run: Any, then: TGroup, *inputs: Tensor
     ) -> Tensor:
         ctx.recorder, ctx.run, ctx.divides = recorder, run, recorder.is_divided(inputs)
         ctx.inputs = [(x.shape, x.dtype, recorder.is_divided(x)) for x in inputs]
@@ -234,10 +229,8 @@ class _Recomputed(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        recorder, pairs = (
-            ctx.recorder,
-            [*zip(ctx.saved_tensors, ctx.needs_input_grad[2:], strict=True)],
-        )
+        recorder = ctx.recorder
+        pairs = list(zip(ctx.saved_tensors, ctx.needs_input_grad[2:], strict=True))
         recorder.stage = ctx.stage
         found = [
             recorder.new(x.shape, x.dtype, recorder.is_divided(x)) if needs else None

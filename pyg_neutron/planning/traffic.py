@@ -96,10 +96,8 @@ def traffic_of(
     task: Sparse, size: int, placement: Placement | None, division: Division | None, on_cpu: bool
 ) -> Traffic:
     """Of the pass that `task` stands for."""
-    holders, workers = (
-        placement.holders if placement else range(size),
-        workers_of(task, size, placement),
-    )
+    holders = placement.holders if placement else range(size)
+    workers = workers_of(task, size, placement)
     before, after = (task.place.before, task.place.after) if task.place else (holders, holders)
     if division is None:
         sources = _whole(task.sources, before, workers, size)
@@ -181,8 +179,12 @@ class _Count:
         depth, scheme = task.keys[0] // heads, placement.scores if placement else "auto"
         if by_channels(scheme, edges, task.sources, depth):
             self._add(self.totals.between, scores)
-            self._move(sources, depth, 1, True, heads * (self._needs(1) and not is_value))
-            self._move(targets, depth, 1, True, heads * (self._needs(2) and not is_source))
+            self._move(
+                sources, depth, 1, to_tiles=True, factor=heads * (self._needs(1) and not is_value)
+            )
+            self._move(
+                targets, depth, 1, to_tiles=True, factor=heads * (self._needs(2) and not is_source)
+            )
             return
         everywhere = sources._replace(blocks=[None if b is None else 0 for b in sources.blocks])
         if task.is_backward:

@@ -30,7 +30,7 @@ from ..nn.decoupled import DecoupledSequential
 from ..tensor import NodeTensor
 from ..tensor.parameters import _MEMBER
 from .pricing import Pricing, gathered
-from .recorder import Recorder, Shortcuts, Sparse, Step, tensors_in
+from .recorder import Record, Recorder, Shortcuts, Sparse, tensors_in
 
 SIZES = ("num_nodes", "num_edges", "num_features")
 
@@ -41,9 +41,9 @@ class Workload:
 
     nodes: int = 0
     edges: int = 0
-    steps: list[Step] = field(default_factory=list)
-    placed: Callable[[Placement], list[Step]] | None = None  # If a pipeline makes them differ.
-    streamed: list[Step] = field(default_factory=list)  # The steps under a budget.
+    steps: list[Record] = field(default_factory=list)
+    placed: Callable[[Placement], list[Record]] | None = None  # If a pipeline makes them differ.
+    streamed: list[Record] = field(default_factory=list)  # The steps under a budget.
     forward: int = 0  # How many of those come before backward.
     result: int = 0  # Bytes, if that is all that a budget cannot stream.
     labels: int = 0  # Bytes of `features` that a budget does not stream.
@@ -90,11 +90,13 @@ def read_workload(model: Module, data: Data | HeteroData) -> Workload:
     return Workload(work.nodes, work.edges, notes=notes)
 
 
-def _record_again(model: Module, data: Any, call: Any, placement: Placement | None) -> list[Step]:
+def _record_again(model: Module, data: Any, call: Any, placement: Placement | None) -> list[Record]:
     return _record(Workload(), model, data, call, Recorder(placement, reuses=True))
 
 
-def _for_any_chunks(record: Callable[[Placement], list[Step]]) -> Callable[[Placement], list[Step]]:
+def _for_any_chunks(
+    record: Callable[[Placement], list[Record]],
+) -> Callable[[Placement], list[Record]]:
     return lambda placement: record(replace(placement, num_chunks=1))
 
 
@@ -110,7 +112,7 @@ def _same_random_state() -> Iterator[None]:
 
 
 @_same_random_state()
-def _record(work: Workload, model: Any, data: Any, call: Any, recorder: Recorder) -> list[Step]:
+def _record(work: Workload, model: Any, data: Any, call: Any, recorder: Recorder) -> list[Record]:
     inputs = _meta_data(work, data, recorder)
     original, model = model, _meta_model(model, recorder)
     masks = [store.train_mask for store in data.node_stores if "train_mask" in store]
@@ -167,7 +169,8 @@ def _meta_data(work: Workload, data: Any, recorder: Recorder) -> Any:
     work.nodes = data.num_nodes or 0
     for (kind, key), value in attributes(data).items():
         if key in ("edge_index", "adj_t") and isinstance(value, Tensor | SparseTensor):
-            work.graphs.append((value, *(kind or (None,) * 3)[::2]))
+            sources, _, targets = kind or (None, None, None)
+            work.graphs.append((value, sources, targets))
             value = _meta_graph(work, value, recorder)
         elif isinstance(value, Tensor):
             rows = (isinstance(value, NodeTensor) and "edge" not in key) or (kind, key) in divided
@@ -220,12 +223,13 @@ def _meta_model(model: Module, recorder: Recorder) -> Module:
             if name.endswith("_hooks") and isinstance(hooks, dict):
                 for key in [key for key, hook in hooks.items() if hook is _nothing]:
                     del hooks[key]
+        own_attributes = vars(module)
         if isinstance(module, TPLayer | DecoupledSequential):
-            vars(module)["_executor"] = partial(Pricing, recorder)
+            own_attributes["_executor"] = partial(Pricing, recorder)
         if isinstance(module, TPLayer):
-            vars(module)["_with_pyg"] = partial(_with_pyg, recorder, module)
+            own_attributes["_with_pyg"] = partial(_with_pyg, recorder, module)
         elif isinstance(module, MessagePassing):
-            vars(module)["forward"] = partial(gathered, recorder, module, type(module).forward)
+            own_attributes["forward"] = partial(gathered, recorder, module, type(module).forward)
     return model
 
 

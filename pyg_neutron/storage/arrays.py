@@ -147,7 +147,7 @@ def stream(
     """Each range of rows of all arrays, on `device`. A block is overwritten after the next one."""
     if not parts:
         return
-    link, largest = _Link(device), max(stop - start for start, stop in parts)
+    link, largest = _FileLink(device), max(stop - start for start, stop in parts)
     with torch.inference_mode(False):
         buffers = [
             [link.buffer((largest, *a.shape[1:]), a.dtype) for a in arrays] for _ in parts[:2]
@@ -174,7 +174,7 @@ def _copy_stream(device: torch.device) -> Any:
     return torch.cuda.Stream(device)
 
 
-class _Link:
+class _FileLink:
     """From the host's buffers to a GPU, on a stream of its own. On the CPU it does nothing."""
 
     def __init__(self, device: torch.device) -> None:

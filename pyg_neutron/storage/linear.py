@@ -16,11 +16,11 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`F.linear`. The gradient of an input in a file goes to a file."""
     learns = streams(input) and input.requires_grad and torch.is_grad_enabled()
     if learns and input.dim() == weight.dim() == 2 and input.dtype == weight.dtype:
-        return _Linear.apply(input, weight, bias)
+        return _StreamedLinear.apply(input, weight, bias)
     return dense.linear(input, weight, bias)
 
 
-class _Linear(torch.autograd.Function):
+class _StreamedLinear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.budget = x.source.budget  # type: ignore[attr-defined]
@@ -31,7 +31,7 @@ class _Linear(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         dense.refuse_second_derivative("A streamed activation")
         (x, weight), needs = ctx.saved_tensors, ctx.needs_input_grad
-        of_x, grad = spill(x.shape, x.dtype, x.device, ctx.budget), grad.to(x.dtype)
+        grad_x, grad = spill(x.shape, x.dtype, x.device, ctx.budget), grad.to(x.dtype)
         for start, block in blocks_of(grad, ctx.budget.rows(x.size(1) * x.itemsize, 2, x.device)):
-            put(of_x, start, block @ weight)
-        return of_x, grad.t() @ x if needs[1] else None, grad.sum(0) if needs[2] else None
+            put(grad_x, start, block @ weight)
+        return grad_x, grad.t() @ x if needs[1] else None, grad.sum(0) if needs[2] else None

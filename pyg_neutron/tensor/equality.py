@@ -105,7 +105,9 @@ def equal_on_all_ranks(
             group.ledger.set_model(model)
         elif is_new:
             group.ledger.set_model(None)
-        if len({of_own for of_own, _ in reports}) > 1 and not reconcile(name, tensors, group):
+        if len({own_digest for own_digest, _ in reports}) > 1 and not reconcile(
+            name, tensors, group
+        ):
             return False
     known.add(tensors, uses)
     return True

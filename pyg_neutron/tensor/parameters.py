@@ -109,10 +109,10 @@ class Replicas:
             agreement.require({"which parameters have met a NodeTensor": _places(everything, sent)})
             found = digests([*state, *(p.grad for p in others)])
         reports = self.group.share(hash_of(found[: len(state)]), hash_of(found[len(state) :]))
-        if len({of_values for of_values, _ in reports}) > 1:
+        if len({value_digest for value_digest, _ in reports}) > 1:
             self.synchronize(state)
         kinds = [_kind(p.grad) for p in parameters]
-        if len({of_grads for _, of_grads in reports}) > 1:  # The ranks' losses differ.
+        if len({grad_digest for _, grad_digest in reports}) > 1:  # The ranks' losses differ.
             parameters += others
             kinds += map(max, zip(*self.group.share(*(_kind(p.grad) for p in others)), strict=True))
         batches: dict[Any, list[Tensor]] = {}

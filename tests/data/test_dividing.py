@@ -107,7 +107,7 @@ def test_bad_input_names_the_numbers_and_what_works():
             divided(data, partition=partition)
     with (
         mock.patch.object(partitions, "find_spec", lambda name: None),
-        pytest.raises(ValueError, match="pip install pymetis.*or no partition"),
+        pytest.raises(ValueError, match=r"pip install pymetis.*or no partition"),
     ):
         divided(data, partition="metis")
     with pytest.raises(ValueError, match="divide_edges=True"):

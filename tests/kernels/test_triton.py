@@ -89,7 +89,7 @@ def test_spmm(width, dtype, weights):
     if weights != "none":
         a = a._replace(row_scale=left, col_scale=right, diagonal=diagonal)
     if "all" in weights:
-        a = a._replace(values=values, lean="budget" in weights)
+        a = a._replace(values=values, low_memory="budget" in weights)
 
     def run(a, x):
         x = kernels.readable(x[:, 1:-1])

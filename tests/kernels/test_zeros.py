@@ -29,7 +29,7 @@ def test_skipping_rows_changes_no_bit(monkeypatch, dtype, width):
     values[5], right[7] = torch.inf, torch.nan
     a = Matrix(rowptr, col, values, left, right, diagonal)
     with eagerly(), mock.patch.object(zeros, "_drop", wraps=zeros._drop) as drop:
-        product, full = kernels.product(a), kernels.product(a._replace(lean=True))
+        product, full = kernels.product(a), kernels.product(a._replace(low_memory=True))
         for step in range(4):
             if step % 2 == 0:
                 mask = torch.rand(40, 1) < 0.3

@@ -108,7 +108,7 @@ def load_checkpoint(
         _check_fit(path, outline, model, optimizer)
 
     def receive(x: Any, keys: Keys) -> Any:
-        if not isinstance(x, _Announced):
+        if not isinstance(x, _StoredRows):
             return x
         held = _at(state, keys) if group.rank == 0 else None
         rows, shape = layouts.get(keys[:3], (None, None))
@@ -131,7 +131,7 @@ def load_checkpoint(
     return loaded["extra"]
 
 
-class _Announced(NamedTuple):
+class _StoredRows(NamedTuple):
     """A tensor that follows in a collective of its own."""
 
     shape: torch.Size
@@ -140,7 +140,7 @@ class _Announced(NamedTuple):
 
 def _announced(x: Any, keys: Keys) -> Any:
     is_dense = isinstance(x, Tensor) and x.layout == torch.strided and not x.is_quantized
-    return _Announced(x.shape, x.dtype) if is_dense else x
+    return _StoredRows(x.shape, x.dtype) if is_dense else x
 
 
 def _mapped(value: Any, change: Callable[[Any, Keys], Any], keys: Keys = ()) -> Any:

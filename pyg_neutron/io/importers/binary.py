@@ -40,7 +40,7 @@ def members(path: Path) -> list[str]:
         return [name.removesuffix(".npy") for name in archive.namelist()]
 
 
-class Array(Table):
+class ArrayTable(Table):
     """A `.npy` file, or a member of a `.npz`. With `pairs`, `[2, E]` is read as `[E, 2]`."""
 
     def __init__(self, path: Path, reading: Reading, member: str = "", pairs: bool = False) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from pathlib import Path
 
-from .binary import Array, Parquet
+from .binary import ArrayTable, Parquet
 from .blocks import MISSING, Reading, Table, mostly, plain, whole
 from .text import Text
 
@@ -24,7 +24,7 @@ def open_table(path: Path, kind: str, reading: Reading) -> Table:
     if suffix in _OTHER_FORMATS:
         raise ValueError(f"{path} is not a table that can be read. Save it as CSV, Parquet or .npy")
     if suffix == ".npy":
-        return Array(path, reading, pairs=kind == "edges")
+        return ArrayTable(path, reading, pairs=kind == "edges")
     return Text(path, reading, kind=kind) if is_text_file(path) else Parquet(path, reading)
 
 
@@ -108,7 +108,7 @@ def node_columns(table: Table, kind: str, reading: Reading) -> dict[str, list[in
 
 def _id_column(table: Table, rest: list[int], kind: str, guess: bool) -> int | None:
     """Without `guess`, as when the user named the ids of another table, values prove nothing."""
-    if len(table.sample) == 1 or isinstance(table, Array):
+    if len(table.sample) == 1 or isinstance(table, ArrayTable):
         return rest[0] if rest and kind == "nodes" else None
     index = [at for at in rest if is_index(table, at) and any(table.sample[at])]
     rest = [at for at in rest if not is_index(table, at)]

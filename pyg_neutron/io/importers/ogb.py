@@ -11,11 +11,11 @@ from typing import Any
 import numpy as np
 
 from ..store import StoreWriter
-from .binary import Array, members
+from .binary import ArrayTable, members
 from .blocks import Reading, Table
 from .datasets import OGB_NAMES
 from .ids import Positions, declare_nodes
-from .spool import Edges, Spool, label_blocks, tensors
+from .spool import EdgeSpool, Spool, label_blocks, tensors
 from .text import Text
 
 # The files of ogbn-products and ogbn-proteins hold each edge one way, and `ogb` adds the other.
@@ -32,7 +32,7 @@ def convert_ogb(folder: Path, store: StoreWriter, reading: Reading, undirected: 
     if (raw / "data.npz").exists():
         archives = [path for path in (raw / "data.npz", raw / "node-label.npz") if path.exists()]
         names = [(path, name) for path in archives for name in members(path)]
-        found: Tables = {n: Array(path, reading, n, n == "edge_index") for path, n in names}
+        found: Tables = {n: ArrayTable(path, reading, n, n == "edge_index") for path, n in names}
         nodes = edges = {None: found}
         counts = {None: _count(_need(found, "num_nodes_list", raw))}
     elif (raw / "triplet-type-list.csv.gz").exists():
@@ -104,7 +104,7 @@ def _values(table: Table, name: str, count: int, what: str) -> Iterator[np.ndarr
     whole = all(re.fullmatch(r"-?\d+", cell) for cells in table.sample for cell in cells)
     for block in table.blocks():
         rows += len(block)
-        if isinstance(table, Array):
+        if isinstance(table, ArrayTable):
             yield block.cells.reshape(len(block), *table.shape[1:])
         elif name == "node_label":
             yield block.numbers(columns, np.float64, missing=True)
@@ -136,8 +136,8 @@ def _write_nodes(
             store.tensor(kind, OGB_NAMES.get(name, name), tensors(values))
 
 
-def _read_edges(tables: Tables, size: tuple[int, int], raw: Path, reading: Reading) -> Edges:
-    edges, table = Edges(reading), _need(tables, "edge_index", raw)
+def _read_edges(tables: Tables, size: tuple[int, int], raw: Path, reading: Reading) -> EdgeSpool:
+    edges, table = EdgeSpool(reading), _need(tables, "edge_index", raw)
     count = _count(_need(tables, "num_edges_list", raw))
     if count and len(table.sample) != 2:
         raise ValueError(f"{table.path} must have two columns (found {len(table.sample)})")

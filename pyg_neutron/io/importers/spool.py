@@ -97,7 +97,7 @@ def label_blocks(labels: Spool, rows: np.ndarray | None, fill: int | None) -> It
     return (y.astype(np.float32) for y in labels.take(rows))
 
 
-class Edges:
+class EdgeSpool:
     """Pairs of nodes, and attributes with a row for each pair."""
 
     def __init__(self, reading: Reading) -> None:

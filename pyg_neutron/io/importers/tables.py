@@ -17,7 +17,7 @@ from ..store import StoreWriter
 from .blocks import MISSING, NAMES, Block, Reading, Table, is_number, plain
 from .columns import MASKS, SPLITS, are_texts, edge_columns, is_index, node_columns, open_table
 from .ids import Ids, Positions, declare_nodes
-from .spool import Edges, Spool, label_blocks, tensors
+from .spool import EdgeSpool, Spool, label_blocks, tensors
 
 MAX_CLASSES = 1 << 16
 
@@ -212,8 +212,10 @@ def convert_tables(
     edges.write(store, None, (count, count), undirected=undirected, numbers=numbers)
 
 
-def _read_edges(table: Table, columns: dict[str, list[int]], ids: Any, reading: Reading) -> Edges:
-    edges = Edges(reading)
+def _read_edges(
+    table: Table, columns: dict[str, list[int]], ids: Any, reading: Reading
+) -> EdgeSpool:
+    edges = EdgeSpool(reading)
     edges.attributes = {name: Spool(reading, np.float32) for name in columns if name != "ends"}
     for block in table.blocks():
         edges.pairs.append(ids.find(block, columns["ends"]))

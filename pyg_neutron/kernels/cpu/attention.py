@@ -9,7 +9,7 @@ from torch import Tensor
 from ..blockwise import score_edges, score_gradients
 from ..keys import Keys, Neighbours
 from ..matrix import Matrix
-from .jit import Kernel, Tile
+from .jit import Kernel, Vectors
 from .language import F64, I32, I64, Array, Builder, Value, Variable
 from .sparse import ahead, row_bounds
 
@@ -40,7 +40,7 @@ def _exp(x: Value) -> Value:
 
 
 def _neighbour(
-    x: Array, col: Array, entry: Value, end: Value, at: Value, tile: Tile
+    x: Array, col: Array, entry: Value, end: Value, at: Value, tile: Vectors
 ) -> list[Value]:
     """One head of the row that `entry` names."""
     x.row(ahead(col, entry, end, tile.width * x.dtype.itemsize)).at(at).prefetch(tile.width)
@@ -70,7 +70,7 @@ def _forward(
     with k.loop(start, stop) as i:
         entries = (rowptr[i], rowptr[i + 1])
         if source is not None:
-            tile = Tile(k, depth, real)
+            tile = Vectors(k, depth, real)
             with k.loop(0, heads) as head:
                 own, weights = (tile.load(x.at(head * depth)) for x in (target.row(i), att))
                 with k.loop(*entries) as entry:
@@ -79,7 +79,7 @@ def _forward(
                     bent = [z.where(z > 0.0, z * slope.to(real)) for z in sums]
                     edge.row(entry)[head] = tile.dot(bent, weights)
         if softmax:
-            tile = Tile(k, heads, real)
+            tile = Vectors(k, heads, real)
             peaks, totals = tile.variables(-math.inf), tile.variables(0.0)
             with k.loop(*entries) as entry:
                 for peak, score in zip(peaks, tile.load(edge.row(entry)), strict=True):
@@ -94,7 +94,7 @@ def _forward(
                 pairs = zip(tile.load(edge.row(entry)), shares, strict=True)
                 tile.store(edge.row(entry), [power * share for power, share in pairs])
         if value is not None:
-            tile = Tile(k, width, real)
+            tile = Vectors(k, width, real)
             with k.loop(0, heads) as head:
                 totals = tile.variables(0.0)
                 with k.loop(*entries) as entry:
@@ -107,20 +107,20 @@ def _forward(
 def _backward_by_target(
     k: Builder, start: Value, stop: Value, rowptr: Array, col: Array, alpha: Array | None,
     grad: Array, source: Array | None, target: Array, slope: Value, gated: Array,
-    value: Array | None, of_out: Array, *, heads: int, depth: int, width: int,
+    value: Array | None, grad_out: Array, *, heads: int, depth: int, width: int,
 ) -> None:  # fmt: skip
     real, end = grad.element, rowptr[stop]
     with k.loop(start, stop) as i:
         entries = (rowptr[i], rowptr[i + 1])
         if value is not None:
-            tile = Tile(k, width, real)
+            tile = Vectors(k, width, real)
             with k.loop(0, heads) as head:
-                own = tile.load(of_out.row(i).at(head * width))
+                own = tile.load(grad_out.row(i).at(head * width))
                 with k.loop(*entries) as entry:
                     other = _neighbour(value, col, entry, end, head * width, tile)
                     grad.row(entry)[head] = tile.dot(own, other)
         if alpha is not None:
-            tile = Tile(k, heads, real)
+            tile = Vectors(k, heads, real)
             means = tile.variables(0.0)
             with k.loop(*entries) as entry:
                 pairs = zip(tile.load(alpha.row(entry)), tile.load(grad.row(entry)), strict=True)
@@ -131,7 +131,7 @@ def _backward_by_target(
                 )
                 tile.store(grad.row(entry), [a * (g - mean.value) for a, g, mean in rows])
         if source is not None:
-            tile = Tile(k, depth, real)
+            tile = Vectors(k, depth, real)
             with k.loop(0, heads) as head:
                 own, totals = tile.load(target.row(i).at(head * depth)), tile.variables(0.0)
                 with k.loop(*entries) as entry:
@@ -144,7 +144,7 @@ def _backward_by_target(
 def _backward_by_source(
     k: Builder, start: Value, stop: Value, rowptr: Array, col: Array, position: Array,
     alpha: Array, grad: Array, source: Array | None, target: Array, slope: Value, gated: Array,
-    of_out: Array | None, of_value: Array, *, heads: int, depth: int, width: int,
+    grad_out: Array | None, grad_value: Array, *, heads: int, depth: int, width: int,
 ) -> None:  # fmt: skip
     real, end = grad.element, rowptr[stop]
 
@@ -153,21 +153,21 @@ def _backward_by_source(
         return x.row(position[entry])[head]
 
     with k.loop(start, stop) as j, k.loop(0, heads) as head:
-        key_tile, value_tile = Tile(k, max(1, depth), real), Tile(k, max(1, width), real)
+        key_tile, value_tile = Vectors(k, max(1, depth), real), Vectors(k, max(1, width), real)
         gates, totals = key_tile.variables(0.0), value_tile.variables(0.0)
         own = [] if source is None else key_tile.load(source.row(j).at(head * depth))
         with k.loop(rowptr[j], rowptr[j + 1]) as entry:
             if source is not None:
                 other = _neighbour(target, col, entry, end, head * depth, key_tile)
                 _add(gates, _gated(own, other, of_edge(grad, entry, head), slope.to(real)))
-            if of_out is not None:
+            if grad_out is not None:
                 weight = of_edge(alpha, entry, head)
-                other = _neighbour(of_out, col, entry, end, head * width, value_tile)
+                other = _neighbour(grad_out, col, entry, end, head * width, value_tile)
                 _add(totals, [vector * weight for vector in other])
         if source is not None:
             key_tile.store(gated.row(j).at(head * depth), [gate.value for gate in gates])
-        if of_out is not None:
-            value_tile.store(of_value.row(j).at(head * width), [total.value for total in totals])
+        if grad_out is not None:
+            value_tile.store(grad_value.row(j).at(head * width), [total.value for total in totals])
 
 
 def _sizes(
@@ -191,23 +191,23 @@ def attention_forward(
 
 def attention_by_target(
     a: Matrix, alpha: Tensor | None, grad: Tensor, keys: Keys | None, gated: Tensor | None,
-    value: Tensor | None, of_out: Tensor | None,
+    value: Tensor | None, grad_out: Tensor | None,
 ) -> None:  # fmt: skip
     bounds, sizes = _sizes(a.rowptr, grad, keys, value)
     source, target, _, slope = keys[:4] if keys else (None,) * 4
     scoring = (source, a.of_rows(target), slope, gated)
     _backward_by_target(
-        bounds, a.rowptr, a.col, alpha, grad, *scoring, value, a.of_rows(of_out), **sizes
+        bounds, a.rowptr, a.col, alpha, grad, *scoring, value, a.of_rows(grad_out), **sizes
     )
 
 
 def attention_by_source(
     edges: Neighbours, alpha: Tensor | None, grad: Tensor, keys: Keys | None, gated: Tensor | None,
-    of_out: Tensor | None, of_value: Tensor | None,
+    grad_out: Tensor | None, grad_value: Tensor | None,
 ) -> None:  # fmt: skip
     a = edges.matrix
-    bounds, sizes = _sizes(a.rowptr, grad, keys, of_out)
+    bounds, sizes = _sizes(a.rowptr, grad, keys, grad_out)
     source, target, _, slope = keys[:4] if keys else (None,) * 4
     scoring = (a.of_rows(source), target, slope, gated)
     csr = (a.rowptr, a.col, edges.position)
-    _backward_by_source(bounds, *csr, alpha, grad, *scoring, of_out, of_value, **sizes)
+    _backward_by_source(bounds, *csr, alpha, grad, *scoring, grad_out, grad_value, **sizes)

@@ -134,7 +134,7 @@ def readable(x: Tensor) -> Tensor:
     return x if has_dense_rows(x) else x.contiguous()
 
 
-class Tile:
+class Vectors:
     """Covers `width` elements with whole vectors. The last may overlap the one before it."""
 
     def __init__(self, k: Builder, width: int, element: ir.Type) -> None:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from .. import memory
-from .jit import Kernel, Tile, even_bounds, has_dense_rows, is_zen, vector_bytes
+from .jit import Kernel, Vectors, even_bounds, has_dense_rows, is_zen, vector_bytes
 from .language import Array, Builder, Value, Variable
 
 ROWS = 6  # Six rows of two vectors keep twelve sums in registers.
@@ -57,7 +57,7 @@ def _linear(
     k: Builder, start: Value, stop: Value, x: Array, panels: Array, bias: Array | None, out: Array,
     count: Value, width: Value, *, depth: int, lanes: int, lines: int,
 ) -> None:  # fmt: skip
-    tile, steps = Tile(k, lanes, out.element), -(-depth // 32)
+    tile, steps = Vectors(k, lanes, out.element), -(-depth // 32)
     with k.loop(start, stop) as block:
         top = block * BLOCK
         cursor = Variable((top + BLOCK) * x.stride)
@@ -97,7 +97,7 @@ def _gram(
     k: Builder, start: Value, stop: Value, a: Array, b: Array, scratch: Array, out: Array,
     count: Value, share: Value, height: Value, width: Value, *, lanes: int, lines: tuple[int, int],
 ) -> None:  # fmt: skip
-    tile = Tile(k, lanes, out.element)
+    tile = Vectors(k, lanes, out.element)
     with k.loop(start, stop) as part:
         packed, end = scratch.row(part), (part * share + share).min(count)
         with k.loop(part * share, end, BLOCK) as top:

@@ -7,7 +7,7 @@ import math
 from torch import Tensor
 
 from ..matrix import Matrix
-from .jit import Kernel, Tile
+from .jit import Kernel, Vectors
 from .language import Array, Builder, Value
 from .sparse import ahead, column_tiles, row_bounds
 
@@ -24,7 +24,7 @@ def _maximum(
     *,
     width: int,
 ) -> None:
-    tile, end = Tile(k, width, out.element), rowptr[stop]
+    tile, end = Vectors(k, width, out.element), rowptr[stop]
     with k.loop(start, stop) as i:
         peaks = tile.variables(-math.inf)
         with k.loop(rowptr[i], rowptr[i + 1]) as entry:
@@ -50,7 +50,7 @@ def _sum_ties(
     k: Builder, start: Value, stop: Value, rowptr: Array, col: Array, own: Array, other: Array,
     weight: Array | None, out: Array, *, width: int,
 ) -> None:  # fmt: skip
-    tile, end = Tile(k, width, out.element), rowptr[stop]
+    tile, end = Vectors(k, width, out.element), rowptr[stop]
     with k.loop(start, stop) as i:
         mine, totals = tile.load(own.row(i)), tile.variables(0.0)
         with k.loop(rowptr[i], rowptr[i + 1]) as entry:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from torch import Tensor
 
 from ..counter import HIGH_STEP, Key, drop_threshold, keep_scale, scramble
-from .jit import Kernel, Tile, even_bounds
+from .jit import Kernel, Vectors, even_bounds
 from .language import I32, I64, Array, Builder, Value
 
 
@@ -14,7 +14,7 @@ def _dropout(
     k: Builder, start: Value, stop: Value, ids: Array, inner: Value, outer: Value,
     threshold: Value, scale: Value, x: Array, out: Array, *, width: int,
 ) -> None:  # fmt: skip
-    lanes = Tile(k, width, out.element).lanes
+    lanes = Vectors(k, width, out.element).lanes
     with k.loop(start, stop) as i, k.loop(0, width, lanes) as column:
         at = column.min(width - lanes)  # The last vector may overlap the one before it.
         position = ids[i] * width + at + k.constant(list(range(lanes)), I64)

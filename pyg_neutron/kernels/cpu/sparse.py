@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .. import memory
 from ..matrix import Matrix, Product, balanced_bounds
-from .jit import Kernel, Tile, even_bounds, is_zen, num_tasks, vector_bytes
+from .jit import Kernel, Vectors, even_bounds, is_zen, num_tasks, vector_bytes
 from .language import Array, Builder, Value
 from .zeros import Sieve
 
@@ -26,7 +26,8 @@ PACK_BYTES, PACK_DEGREE, PACK_LINES = 16 << 20, 12, 4
 
 def row_bounds(rowptr: Tensor, width: int) -> list[int]:
     """Ranges of rows for the threads."""
-    work = (int(rowptr[-1] - rowptr[0]) + rowptr.numel()) * max(width, 8)
+    ends = rowptr.numpy()  # Reading two numbers through torch takes as long as a small product.
+    work = (int(ends[-1] - ends[0]) + len(ends)) * max(width, 8)
     return balanced_bounds(rowptr, num_tasks(work))
 
 
@@ -61,7 +62,7 @@ def _spmm(
     width: int,
     accumulate: bool,
 ) -> None:
-    tile, end, row_bytes = Tile(k, width, out.element), ends[stop - 1], width * x.dtype.itemsize
+    tile, end, row_bytes = Vectors(k, width, out.element), ends[stop - 1], width * x.dtype.itemsize
     far = row_bytes > 64 and not is_zen()  # Intel's first level waits for a dozen lines at most.
     with k.loop(start, stop) as i:
         sums = tile.variables(0.0)
@@ -91,7 +92,7 @@ def _spmm(
 def _pack(
     k: Builder, start: Value, stop: Value, x: Array, scale: Array | None, out: Array, *, width: int
 ) -> None:
-    tile = Tile(k, width, out.element)
+    tile = Vectors(k, width, out.element)
     with k.loop(start, stop) as i:
         x.row(i + 16).prefetch(width)
         tile.store(out.row(i), [v if scale is None else v * scale[i] for v in tile.load(x.row(i))])
@@ -115,7 +116,7 @@ def product(a: Matrix) -> Product:
         entries = sieve(x, bounds(num_tasks(work)))
         tiles, buffer = column_tiles(x.size(1), out.itemsize), None
         often = x.nbytes >= PACK_BYTES and entries.number >= PACK_DEGREE * len(x)
-        step = 64 // x.itemsize if a.lean else tile_width(x.itemsize)
+        step = 64 // x.itemsize if a.low_memory else tile_width(x.itemsize)
         narrow = step > 64 // x.itemsize and x.size(1) <= step // 2  # Little to gain by aligning.
         if often and x.dtype == out.dtype and not (narrow and a.col_scale is None):
             tiles = [slice(at, at + step) for at in range(0, x.size(1), step)]
@@ -157,7 +158,7 @@ def _sddmm(
     *,
     width: int,
 ) -> None:
-    tile, end = Tile(k, width, out.element), rowptr[stop]
+    tile, end = Vectors(k, width, out.element), rowptr[stop]
     with k.loop(start, stop) as i:
         own = tile.load(left.row(i))
         with k.loop(rowptr[i], rowptr[i + 1]) as entry:

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from .. import memory
 from ..matrix import Matrix
-from .jit import Kernel, Tile, even_bounds
+from .jit import Kernel, Vectors, even_bounds
 from .language import I64, Array, Builder, Value, Variable
 
 LEAST_ENTRIES, SAMPLES = 1 << 18, 256
@@ -38,7 +38,7 @@ def _mark(
     k: Builder, start: Value, stop: Value, x: Array, scale: Array | None, used: Array, width: Value,
     *, most: int,
 ) -> None:  # fmt: skip
-    tile = Tile(k, most, x.element)
+    tile = Vectors(k, most, x.element)
     with k.loop(start, stop) as i:
         found = Variable(k.constant(0, I64))
         with k.loop(0, width, most, until=lambda: found.value > 0) as at:
@@ -99,7 +99,7 @@ class Sieve:
 
     def __call__(self, x: Tensor, bounds: list[int]) -> Entries:
         a, count, share = self.a, self.col.numel(), 0.0
-        if count >= LEAST_ENTRIES and not a.lean:
+        if count >= LEAST_ENTRIES and not a.low_memory:
             sample = self.col[:: max(1, count // SAMPLES)]
             share = 1 - float(x.index_select(0, sample).any(1).sum()) / len(sample)
         pays = share >= LEAST_SHARE and share * count >= self.named.stop - self.named.start

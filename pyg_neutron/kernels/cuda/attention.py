@@ -75,10 +75,10 @@ def attention_forward(
 
 def attention_by_target(
     a: Matrix, alpha: Tensor | None, grad: Tensor, keys: Keys | None, gated: Tensor | None,
-    value: Tensor | None, of_out: Tensor | None,
+    value: Tensor | None, grad_out: Tensor | None,
 ) -> None:  # fmt: skip
-    if value is not None and of_out is not None:
-        own = of_out[a.first_row :][: a.num_rows]
+    if value is not None and grad_out is not None:
+        own = grad_out[a.first_row :][: a.num_rows]
         for head in range(grad.size(1)):
             sddmm(a, own[:, head], value[:, head], grad[:, head])
     if alpha is not None:
@@ -91,10 +91,10 @@ def attention_by_target(
 
 def attention_by_source(
     edges: Neighbours, alpha: Tensor | None, grad: Tensor, keys: Keys | None, gated: Tensor | None,
-    of_out: Tensor | None, of_value: Tensor | None,
+    grad_out: Tensor | None, grad_value: Tensor | None,
 ) -> None:  # fmt: skip
     if keys is not None and gated is not None:
         sum_gates(edges, keys, grad, gated)
-    if of_out is not None and of_value is not None:
+    if grad_out is not None and grad_value is not None:
         assert alpha is not None and edges.position is not None
-        _weighted_sums(edges.matrix, alpha.index_select(0, edges.position), of_out, of_value)
+        _weighted_sums(edges.matrix, alpha.index_select(0, edges.position), grad_out, grad_value)

@@ -173,20 +173,20 @@ class OnePass(NamedTuple):
         )
 
 
-class Tile(NamedTuple):
+class HeadBlock(NamedTuple):
     segments: int
     heads: int
     unroll: int
     warps: int
 
 
-def tile_for(heads: int, width: int, itemsize: int) -> Tile:
+def tile_for(heads: int, width: int, itemsize: int) -> HeadBlock:
     """One warp with a vector in each thread and as many heads as fit won a sweep on an H100."""
     padded, warp = power_of_two(width), 32 * VECTOR // itemsize
     rows = min(16, max(1, warp // padded))  # With more, Triton converts layouts in the loop.
     together = min(rows, heads & -heads)
     warps = min(16, max(1, padded // (2 * warp)))
-    return Tile(rows // together, together, 4 if padded <= warp else 2, warps)
+    return HeadBlock(rows // together, together, 4 if padded <= warp else 2, warps)
 
 
 def _by_feature(weight: Tensor) -> Tensor:

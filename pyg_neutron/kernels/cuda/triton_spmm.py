@@ -28,7 +28,7 @@ ALIGN_DEGREE, SCALE_DEGREE = 4, 32
 PACK_ENTRIES = 1 << 19  # With fewer, one more launch costs more than it saves.
 
 
-class Tile(NamedTuple):
+class SpmmBlock(NamedTuple):
     segments: int
     lanes: int  # How many entries of one segment are read side by side.
     columns: int
@@ -36,14 +36,14 @@ class Tile(NamedTuple):
     warps: int
 
 
-def tile_for(width: int, itemsize: int) -> Tile:
+def tile_for(width: int, itemsize: int) -> SpmmBlock:
     """The settings that won a sweep on an H100."""
     vector = VECTOR // itemsize
     columns = min(16 * vector, power_of_two(width))
     threads = max(1, columns // vector)  # For one row of `x`.
     if threads >= 8:
-        return Tile(128 // threads, 1, columns, unroll=4, warps=4)
-    return Tile(max(1, 4 // max(2, threads)), 8, columns, unroll=4, warps=1)
+        return SpmmBlock(128 // threads, 1, columns, unroll=4, warps=4)
+    return SpmmBlock(max(1, 4 // max(2, threads)), 8, columns, unroll=4, warps=1)
 
 
 @triton.jit
@@ -197,7 +197,7 @@ def is_aligned(x: Tensor) -> bool:
 
 def copying_pays(a: Matrix, segments: Segments, x: Tensor, degree: int) -> bool:
     entries = segments.entries.stop - segments.entries.start
-    return not a.lean and entries >= max(PACK_ENTRIES, degree * x.size(0))
+    return not a.low_memory and entries >= max(PACK_ENTRIES, degree * x.size(0))
 
 
 def spmm(

@@ -13,7 +13,7 @@ from torch_geometric.typing import Adj
 from ..._compat import has_hooks
 from ...engine.executor import Executor, Outline
 from ...engine.rewrites import with_hops
-from ...engine.steps import Call, Step
+from ...engine.steps import CallModule, Step
 from ...kernels.eager import eager
 from ..base import SWAPS, TPLayer, swap_layers
 from .chain import REORDERED, check_reorderable, read_chain
@@ -103,7 +103,7 @@ class DecoupledSequential(Module):
             elif graph and executor.sees_ahead and _lowers(module, executor.peek(), graph):
                 steps = module._lower(executor.peek(), *graph)
             else:
-                steps = [Call(module, arguments=graph)]
+                steps = [CallModule(module, arguments=graph)]
             executor.add(steps, is_layer=bool(graph))
         return executor.result()
 

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from ...distributed import collectives
 from ...distributed.agreement import Agreement, hash_of
-from ...distributed.layout import Layout, Positions
+from ...distributed.layout import Layout, RowIds
 from ...kernels import readings
 from ...kernels.dense import take_rows
 from ..equality import equal_on_all_ranks, same_mask
@@ -167,7 +167,7 @@ def _selection(x: NodeTensor, index: Any) -> tuple[Any, Layout] | None:
     return own, Layout(group, tuple(np.diff(before).tolist()))
 
 
-def _among_positions(index: Any, rows: Layout, positions: Positions) -> tuple[Any, Layout]:
+def _among_positions(index: Any, rows: Layout, positions: RowIds) -> tuple[Any, Layout]:
     """`_selection`, where this rank's rows are no range. The last one is kept."""
     name = str(index) if isinstance(index, slice) else readings.fingerprints([index])[0]
     if (last := positions.derived.get("selection")) is not None and last[0] == name:
@@ -184,7 +184,7 @@ def _among_positions(index: Any, rows: Layout, positions: Positions) -> tuple[An
             chosen = mask.flatten().cumsum(0).view(mask.shape)[positions.own][own] - 1
             own = own.nonzero().view(-1) if own.dim() == 1 else own
     counts = tuple(count for (count,) in rows.group.share(len(chosen)))
-    new = Positions(hash_of((positions.fingerprint, name)), chosen)
+    new = RowIds(hash_of((positions.fingerprint, name)), chosen)
     positions.derived["selection"] = name, (own, Layout(rows.group, counts, positions=new))
     return positions.derived["selection"][1]
 
