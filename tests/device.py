@@ -98,7 +98,7 @@ def _run(op, *args, **kwargs):
         if x.numel() == 0 and any(x is out for out in kwargs.values()):  # It may be resized.
             _set(host, torch.UntypedStorage(), 0, x.shape, x.stride())
     # Python gets a number where torch had wrapped one in a tensor.
-    number = name.startswith("bitwise") and not isinstance(args[-1], Tensor)
+    number = name.startswith(("bitwise", "remainder")) and not isinstance(args[-1], Tensor)
     result = (op.overloadpacket if number else op)(*inputs, **options)
     for x, host in given.values():
         if x.shape != host.shape:

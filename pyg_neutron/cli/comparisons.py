@@ -155,6 +155,14 @@ def planned(kind: str, t: Trial, contain: bool = True, **options: Any) -> float:
     return max(error(step(ours, data), step(reference, t.data)) for _ in range(2))
 
 
+def divided(make: Make, names: str, t: Trial, is_partitioned: bool = False) -> float:
+    (ours, reference), keys = t.models(make), names.split()
+    owners = torch.randint(t.group.size, (t.count,)) if is_partitioned else None
+    data = t.sliced(divide_edges=True, partition=owners)
+    ours.propagator = ChunkedPropagator(num_chunks=2)
+    return error(step(ours, data, keys, learn=True), step(reference, t.data, keys, learn=True))
+
+
 def decoupled(t: Trial, recompute: bool) -> float:
     parts: list[Any] = [pyg.GCNConv(WIDTH, 8, bias=False), nn.BatchNorm1d(8), nn.ELU()]
     parts.append(pyg.GCNConv(8, 3, bias=False))
@@ -173,9 +181,11 @@ def streamed(make: Make, names: str, t: Trial, contain: bool = False) -> float:
     return error(step(ours, data, names.split()), step(reference, t.data, names.split()))
 
 
-def dropout(make: Make, t: Trial) -> float:
+def dropout(make: Make, t: Trial, is_partitioned: bool = False) -> float:
     """PyG draws other values, so the reference is this package in one process on the CPU."""
-    (ours, reference), data = t.models(make), t.sliced()
+    owners = torch.arange(t.count) % t.group.size if is_partitioned else None
+    ours, reference = t.models(make)
+    data = t.sliced(divide_edges=is_partitioned, partition=owners)
     t.data.x = NodeTensor(t.data.x, Layout(Group(None), (t.count,)))
     reference = contained(reference) if isinstance(reference, Layered) else deepcopy(ours)
     return error(step(ours, data), step(reference.cpu(), t.data))
@@ -281,6 +291,8 @@ CHECKS |= {
 for _kind in ("GCN", "GATv2"):
     _plan = partial(planned, _kind, strategy="task")
     CHECKS |= {
+        f"rows, {_kind}": Check(partial(_plan, strategy="rows", contain=False), ranks=2),
+        f"grid, {_kind}": Check(partial(_plan, strategy="grid", contain=False), ranks=4),
         f"task, {_kind}": Check(_plan, ranks=2),
         f"task, {_kind}, no pipeline": Check(partial(_plan, pipeline=False), ranks=2),
         f"task, {_kind}, layer by layer": Check(partial(_plan, contain=False), ranks=2),
@@ -289,7 +301,16 @@ for _kind in ("GCN", "GATv2"):
             partial(_plan, strategy="hybrid", transform_ranks=2, stages=2), ranks=4
         ),
     }
+for _name in ("GCNConv, weighted", "SAGEConv, max", "GATv2Conv, edge features", "RGCNConv"):
+    CHECKS[f"rows, {_name}"] = Check(partial(divided, *LAYERS[_name]), ranks=2)
 CHECKS |= {
+    "rows, partitioned": Check(partial(divided, GCN, "", is_partitioned=True), ranks=2),
+    "rows, partitioned, dropout": Check(
+        partial(dropout, partial(chain, "GATv2", dropout=0.4), is_partitioned=True), ranks=2
+    ),
+    "rows, partitioned, attention dropout": Check(
+        partial(dropout, partial(GATV2, dropout=0.4), is_partitioned=True), ranks=2
+    ),
     "budget, GCNConv": Check(partial(streamed, GCN, WEIGHTED)),
     "budget, GATv2Conv": Check(
         partial(streamed, partial(pyg.GATv2Conv, WIDTH, 4, edge_dim=2), WITH_FEATURES)

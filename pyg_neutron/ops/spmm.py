@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -40,13 +40,16 @@ class Spmm(EdgeOp):
     reverse: Operator | None = None
 
     def __post_init__(self) -> None:
-        self.num_targets = self.operator.shape[0] // (self.target_rows or 1)
-        self.num_sources = self.operator.shape[1] // (self.source_rows or 1)
+        rows, columns = self.operator.shape
+        self.num_targets = rows // (self.target_rows or 1)
+        self.num_sources = columns // (self.source_rows or 1)
 
     def t(self) -> Spmm:
-        return replace(
-            self,
-            operator=self.reverse or self.operator.t(),
+        return Spmm(
+            self.reverse or self.operator.t(),
+            self.dtype,
+            self.hops,
+            self.teleport,
             reverse=self.reverse and self.operator,
             cuts_forward=self.cuts_backward,
             cuts_backward=self.cuts_forward,

@@ -54,7 +54,8 @@ def test_a_wrong_kernel_on_one_rank_fails_on_all(factor):
 
 @pytest.mark.ranks(4)
 def test_the_checks_that_need_four_ranks():
-    assert main(["check", "--device", "cpu", "--only", "in stages"]) == 0
+    for name in ("in stages", "grid"):
+        assert main(["check", "--device", "cpu", "--only", name]) == 0
 
 
 def on_a_stand_in():
@@ -75,7 +76,7 @@ def on_a_stand_in():
 def test_every_check_on_a_stand_in_for_a_gpu(capsys):
     status, out = pn.launch(on_a_stand_in), capsys.readouterr().out
     assert status == 0, out
-    assert re.search(r" 0 failed, 2 skipped.*GFLOP/s.*exchange.*Overlap", out, re.DOTALL)
+    assert re.search(r" 0 failed, 4 skipped.*GFLOP/s.*exchange.*Overlap", out, re.DOTALL)
 
 
 @needs_cuda

@@ -22,6 +22,8 @@ from support import (
     assert_same,
     assert_same_gradients,
     bytes_to_others,
+    cuda_code,
+    needs_interpreter,
     on_all_ranks,
     random_data,
     randomized,
@@ -110,6 +112,18 @@ def test_every_layer_matches_pyg_under_every_strategy(name):
             warnings.simplefilter("error", UserWarning)  # Nothing is gathered or left to PyG.
             assert_same(step(model, placed, learned), expected, what=strategy)
         assert_same_gradients(model, reference)
+
+
+@needs_interpreter
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("name", ["GCN, weighted", "SAGE, max", "GAT"])
+def test_the_triton_kernels_run_on_shards(name):
+    reference, data = example(name, nodes=7, edges=16)
+    model, owners = pn.parallelize(copy.deepcopy(reference)), torch.arange(7) % 2
+    with cuda_code(triton=True):
+        placed = pn.FeatureSlicedData.from_data(data, divide_edges=True, partition=owners)
+        assert_same(step(model, placed), step(reference, data))
+    assert_same_gradients(model, reference)
 
 
 @pytest.mark.ranks(2, 4)

@@ -1,6 +1,7 @@
 """The layers over the shared P task, and PyG's ready-made models."""
 
 import copy
+import doctest
 import io
 import warnings
 from itertools import product
@@ -298,3 +299,13 @@ def test_an_aggregation_that_cannot_be_divided_warns_once():
         warnings.simplefilter("always")
         compare_with_pyg(conv, data.x, data.edge_index)(divide(data.x), data.edge_index)
     assert ["TPSAGEConv" in str(w.message) and "'std'" in str(w.message) for w in caught] == [True]
+
+
+@pytest.mark.parametrize("name", [name for name in pn.__all__ if name.startswith("TP")])
+def test_a_layer_s_docstring_has_an_example_that_runs(name):
+    layer = getattr(pn, name)
+    example = doctest.DocTestParser().get_doctest(
+        layer.__doc__, {"torch": torch, name: layer}, name, None, 0
+    )
+    failed, attempted = doctest.DocTestRunner().run(example)
+    assert attempted and not failed and "Args:" in layer.__doc__ and "Shapes:" in layer.__doc__

@@ -126,7 +126,7 @@ def _selection(x: NodeTensor, index: Any) -> tuple[Any, Layout] | None:
 
     A mask of one axis becomes the positions of those rows.
     """
-    rows, group = x._rows, x._rows.group
+    rows, group, device = x._rows, x._rows.group, x._stored.device
     divided = isinstance(index, NodeTensor) and index._rows == rows and rows.positions is None
     if isinstance(index, Tensor) and not divided:
         index = whole_of(index, "indexing")
@@ -147,7 +147,7 @@ def _selection(x: NodeTensor, index: Any) -> tuple[Any, Layout] | None:
 
     if rows.positions is not None:
         own, selected = _among_positions(index, rows, rows.positions)
-        return own if isinstance(own, slice) else own.to(x.device), selected
+        return own if isinstance(own, slice) else own.to(device), selected
     if divided:
         own = index._local.bool()
         own = own.nonzero().view(-1) if own.dim() == 1 else own
@@ -155,7 +155,7 @@ def _selection(x: NodeTensor, index: Any) -> tuple[Any, Layout] | None:
         return own, Layout(group, tuple(count for (count,) in group.share(count)))
     if is_mask:
         own, counts = readings.once(index, f"rows {rows.counts}", lambda: _selected(index, rows))
-        return own.to(x.device), Layout(group, counts)
+        return own.to(device), Layout(group, counts)
     chosen = range(*index.indices(rows.total))
     before = [
         len(range(chosen.start, min(bound, chosen.stop), chosen.step)) for bound in rows.bounds

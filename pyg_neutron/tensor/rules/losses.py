@@ -46,6 +46,7 @@ def _loss(call: Call) -> Any:
         return NotImplemented
 
     local, rows = found
+    x, target = local.args
     # A bad label stops every rank. On a CPU, the sum of the losses is the handshake that tells.
     with Agreement(rows.group, call.name, defer=x.is_cpu and reduction != "none") as agreement:
         for at, operand in enumerate(call.args):

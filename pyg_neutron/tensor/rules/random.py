@@ -49,7 +49,7 @@ def _dropout(call: Call) -> Any:
         raise ValueError(f"dropout probability has to be between 0 and 1, but got {p}")
     if p == 0 or not call.get(2, "training train"):
         return x
-    if x.dtype not in kernels.FLOATS:
+    if x._stored.dtype not in kernels.FLOATS:
         return NotImplemented
     own, rows, key = x._local, x._rows, draw_key()
 

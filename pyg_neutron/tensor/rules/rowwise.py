@@ -22,6 +22,8 @@ _OPERATORS = " ".join(
 
 def spanning_rows(operands: Sequence[Tensor]) -> list[Tensor]:
     """The operands that have the first axis of their broadcast. The rest repeat along it."""
+    if len(operands) == 1 and isinstance(operands[0], NodeTensor):
+        return [operands[0]]
     ndim = max(x.dim() for x in operands)
     full = [x for x in operands if x.dim() == ndim > 0]
     sizes = {x.size(0) for x in full}
