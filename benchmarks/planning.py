@@ -91,7 +91,7 @@ def combinations(name):
 
 
 def strategies():
-    return ["tensor", "task", "hybrid"][: min(3, dist.get_world_size())]
+    return ["tensor", "rows", "task", "hybrid", "grid"][: min(5, 1 + dist.get_world_size())]
 
 
 def show(*cells):
@@ -103,6 +103,10 @@ def beside(predicted, measured, form):
     return f"{predicted:{form}} / {measured:{form}} ({predicted / measured - 1:+.0%})"
 
 
+def division(plan):
+    return plan.placement, plan.grid
+
+
 def times(name, epochs):
     show("Graph | Model | Hidden", *strategies(), "auto takes", "over the best")
     for label, data, make in combinations(name):
@@ -110,11 +114,11 @@ def times(name, epochs):
         plans = [
             pn.make_plan(make(), data, strategy=s, hardware=auto.hardware) for s in strategies()
         ]
-        plans += [auto] * all(auto.placement != plan.placement for plan in plans)
+        plans += [auto] * (division(auto) not in map(division, plans))
         runs = [trainer(plan, make(), data) for plan in plans]
         rounds = [[run() for run in runs] for _ in range(1 + epochs)]  # The strategies take turns.
         measured = [statistics.median(seconds) for seconds in zip(*rounds[1:], strict=True)]
-        chosen = measured[[plan.placement for plan in plans].index(auto.placement)]
+        chosen = measured[[*map(division, plans)].index(division(auto))]
         cells = [beside(plan.time, t, ".2f") for plan, t in zip(plans, measured, strict=True)]
         show(label, *cells[: len(strategies())], auto.strategy, f"{chosen / min(measured) - 1:.0%}")
 
@@ -209,7 +213,7 @@ def papers():
 
 def where():
     """Which strategy the model favours on 8 A100s, with fast links and with slow ones."""
-    show("Graph | Model | Links | tensor | Best of task and hybrid")
+    show("Graph | Model | Links | tensor | Best of rows and grid | Best of task and hybrid")
     graphs = [(name, PAPER_GRAPHS[name]) for name in ("Reddit", "ogbn-products")]
     for (graph, sizes), name, links in product(graphs, ("GCN", "GATv2", "decoupled GAT"), (300, 3)):
         given = dict(zip(("num_nodes", "num_edges", "num_features"), sizes, strict=False))
@@ -223,8 +227,11 @@ def where():
         )
         other = min((plan(transform_ranks=count) for count in range(1, 8)), key=lambda p: p.time)
         split = f"{other.placement.transform_ranks} T + {other.placement.propagate_ranks} P"
-        cells = [f"{1000 * p.time:.0f} ms" for p in (plan(strategy="tensor"), other)]
-        show(graph, name, f"{links} GB/s", cells[0], f"{cells[1]}, {other.strategy}, {split}")
+        grid = min((plan(grid=(rows, 8 // rows)) for rows in (8, 4, 2)), key=lambda p: p.time)
+        cells = [f"{1000 * p.time:.0f} ms" for p in (plan(strategy="tensor"), grid, other)]
+        cells[1] += ", {} x {}".format(*grid.grid)
+        cells[2] += f", {other.strategy}, {split}"
+        show(graph, name, f"{links} GB/s", *cells)
 
 
 if __name__ == "__main__":

@@ -1,5 +1,7 @@
 """One rank of one trial, in a process of its own. `run.py` starts these. Linux only."""
 
+import ctypes
+import gc
 import json
 import re
 import sys
@@ -25,6 +27,8 @@ class Meter:
         if self.cuda:
             torch.cuda.reset_peak_memory_stats()
         else:
+            gc.collect()  # The planner's probe leaves a heap, which would hide what is added.
+            ctypes.CDLL(None).malloc_trim(0)
             Path("/proc/self/clear_refs").write_text("5")
         self.before = self.peak()
 

@@ -22,10 +22,11 @@ from ..storage.streamed import stowed, streams
 from ..tensor import NodeTensor, facts_of, history_of, rows_of
 from .columns import fill
 from .inputs import LayerGraph
+from .shards import Shard
 from .steps import Aggregate
 
 SMALL = 4 << 20  # Bytes of input below which there is nothing to gain.
-COLUMNS = 32  # For each rank at a time, which bounds the buffers of the exchange.
+COLUMNS = 32  # Of a tile at a time, which bounds the buffers of the exchange.
 
 
 class _Kept(NamedTuple):
@@ -94,4 +95,6 @@ def _propagated(step: Aggregate, x: Tensor) -> Tensor:
     if graph.group.size == 1:
         return reduction.run(step, x)
     out = memory.empty((graph.targets.count, x.size(1)), x, reduction.result_dtype(x))
-    return fill(out, lambda block: reduction.run(step, block), x, COLUMNS * graph.group.size)
+    topology = graph.topology
+    blocks = len(topology.cut.members) if isinstance(topology, Shard) else graph.group.size
+    return fill(out, lambda block: reduction.run(step, block), x, COLUMNS * blocks)

@@ -140,7 +140,8 @@ class Epoch:
         if self.grid is not None:
             division = self.grid.division(task, row_groups_for(task, size, self.grid.row_groups))
         if task.is_once:  # Only its memory counts. It takes a block of columns at a time.
-            task = task._replace(width=min(task.width, COLUMNS * size))
+            blocks = size if division is None else size // len(division.edges)
+            task = task._replace(width=min(task.width, COLUMNS * blocks))
             workers = workers_of(task, size, self.placement)
             held = self._held(step, workers) + self._tiles(task, len(workers), division)
             self._product(task, workers, len(workers), held, 1, division)
@@ -224,8 +225,10 @@ class Epoch:
         self._prepare(task, ranks, passes, held, nodes, edges, sources if division else None)
         held += nodes * width * (task.hops > 1)
         later = max(0, task.hops - 1) * sparse_bytes(nodes, edges, width) / rates.sparse
-        if division is not None and rates.cpu:  # The halo is packed, and lands in new memory.
-            later += task.hops * sources * width * (2 / rates.memory + 1 / rates.allocation)
+        if division is not None and rates.cpu:
+            # Own rows are copied into the tile. An exchange's rate covers as many as travel.
+            copied = max(0, sources - 2 * max(division.halo))
+            later += task.hops * copied * width * (2 / rates.memory + 1 / rates.allocation)
         if not task.heads:
             self._hold(ranks, held)
             share = min(1, task.nonzero + DROPPING) if rates.cpu else 1

@@ -142,7 +142,7 @@ class _Count:
         task, factors = self.task, [self.task.relations, 1]
         if task.is_backward and not reverses:
             sources, targets, factors = targets, sources, factors[::-1]
-        step = COLUMNS * self.size if task.is_kept else max(1, task.width)
+        step = COLUMNS * sources.peers if task.is_kept else max(1, task.width)
         for start in range(0, task.width, step):
             width = min(step, task.width - start)
             chunks = chunks_for(task.settings, task.sources * width * task.itemsize, self.size)
