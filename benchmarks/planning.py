@@ -143,11 +143,11 @@ def footprint(plan, model, data):
         sent.append(sum(send) - send[dist.get_rank(group)])
         return exchange(out, x, receive, send, group, **kwargs)
 
-    def count_broadcast(x, group, group_src):
+    def count_broadcast(x, group, group_src, **kwargs):
         sent.append(
             x.nbytes * (dist.get_world_size(group) - 1) * (group_src == dist.get_rank(group))
         )
-        return broadcast(x, group=group, group_src=group_src)
+        return broadcast(x, group=group, group_src=group_src, **kwargs)
 
     with mock.patch.multiple(dist, all_to_all_single=count_exchange, broadcast=count_broadcast):
         epoch()

@@ -123,3 +123,8 @@ def store_of(data: Any) -> Any:
 def type_of(store: Any) -> Any:
     """The node or edge type of a store, or `None` in a homogeneous `Data`."""
     return store._key
+
+
+def release_saved(ctx: Any) -> None:
+    """Makes autograd let go of what a Function has saved, unless the graph is retained."""
+    ctx.maybe_clear_saved_tensors()

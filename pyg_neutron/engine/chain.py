@@ -37,7 +37,13 @@ class Chain:
         """`forward`, differentiable once."""
         inputs = [values[name] for name in self.stages[0].inputs]
         weights = [weight for stage in self.stages for weight in stage.weights]
-        return dict(zip(self.stages[-1].outputs, _Run.apply(self, *inputs, *weights), strict=True))
+        grads: Values = {}
+        outs = _Run.apply(self, grads, *inputs, *weights)
+        results = dict(zip(self.stages[-1].outputs, outs, strict=True))
+        return {
+            name: _Deposit.apply(x, grads, name) if x.requires_grad else x
+            for name, x in results.items()
+        }
 
     def forward(self, values: Values) -> Values:
         passes = [stage.forward for stage in self.stages]
@@ -59,7 +65,7 @@ class Chain:
     ) -> Values:
         exchanges = Exchanges(self.group, self.overlap)
         with self.group.ledger.exchange(direction, [stage.key for stage in self.stages]):
-            stream = iter([values]) if schedule is None else _cut(values, schedule)
+            stream = _taken(values) if schedule is None else _cut(values, schedule)
             for run in passes:
                 stream = run(stream, exchanges)
                 stream = stream if self.overlap else _all_first(stream)
@@ -81,9 +87,15 @@ def _all_first(stream: Stream) -> Stream:
         yield chunks.popleft()
 
 
+def _taken(values: Values) -> Stream:
+    """Empties `values`, so that a stage can free each once it has sent it."""
+    yield {name: values.pop(name) for name in list(values)}
+
+
 def _cut(values: Values, schedule: Schedule) -> Stream:
     for piece in schedule.held():
         yield {name: take(x, piece) for name, x in values.items()}
+    values.clear()
 
 
 def _join(stream: Stream, samples: Values, schedule: Schedule) -> Values:
@@ -103,11 +115,26 @@ def _groups(flat: Sequence[Any], counts: Sequence[int]) -> Iterator[list[Any]]:
     return ([next(remaining) for _ in range(count)] for count in counts)
 
 
+class _Deposit(torch.autograd.Function):
+    """Hands a gradient to `_Run` through `grads`. Autograd would hold it until that has ended."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, grads: Values, name: str) -> Tensor:
+        ctx.grads, ctx.key = grads, name
+        return x.detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        ctx.grads[ctx.key] = grad
+        return grad.new_zeros(()).expand_as(grad), None, None
+
+
 class _Run(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, chain: Chain, *tensors: Tensor) -> tuple[Tensor, ...]:
+    def forward(ctx: Any, chain: Chain, grads: Values, *tensors: Tensor) -> tuple[Tensor, ...]:
         stages, names = chain.stages, chain.stages[0].inputs
         ctx.chain, ctx.name, ctx.check = chain, chain.name, same_backward(chain.group)
+        ctx.grads = grads
         results = chain.forward({name: tensors[at].detach() for at, name in enumerate(names)})
         ctx.counts = [len(stage.saved) for stage in stages]
         # With the weights among them, every rank notices one that was changed in place.
@@ -119,7 +146,7 @@ class _Run(torch.autograd.Function):
         return tuple(results[name] for name in outputs)
 
     @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, *zeros: Tensor) -> tuple[Tensor | None, ...]:
         refuse_second_derivative(ctx.name)
         ctx.check()
         if (chain := ctx.chain) is None:
@@ -127,11 +154,14 @@ class _Run(torch.autograd.Function):
         stages = chain.stages
         for stage, saved in zip(stages, _groups(ctx.saved_tensors, ctx.counts), strict=True):
             stage.saved = saved
-        given = dict(zip(stages[-1].outputs, grads, strict=True))
-        found = chain.backward({name: given[name] for name in learned(stages[-1].outputs)})
+        del saved
+        _compat.release_saved(ctx)  # So each stage frees its own as it ends.
+        unused = dict(zip(stages[-1].outputs, zeros, strict=True))
+        names = learned(stages[-1].outputs)
+        found = chain.backward({name: ctx.grads.pop(name, unused[name]) for name in names})
         grad_weights = [
             g for stage in stages for g in stage.grad_weights or [None] * len(stage.weights)
         ]
         if not _compat.retains_graph():
             ctx.chain = None
-        return None, *(found.get(name) for name in stages[0].inputs), *grad_weights
+        return None, None, *(found.get(name) for name in stages[0].inputs), *grad_weights

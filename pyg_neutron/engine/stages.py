@@ -171,7 +171,7 @@ class Propagate(Stage):
             return
         op, (grad, ports) = self.op, self._backward_ports()
         op, source = op.t() if isinstance(op, Spmm) else op, ports[0][1]
-        op.saved = self.saved
+        op.saved, self.saved = self.saved, ()
 
         def compute(tiles: list[Tile]) -> Iterator[list[Tensor]]:
             if isinstance(op, Spmm):
@@ -180,7 +180,7 @@ class Propagate(Stage):
 
         yield from self._run(chunks, exchanges, op, compute, grad, ports, bypass, returns_all=False)
         self.grad_weights = op.grad_weights or [torch.zeros_like(x) for x in self.weights]
-        self.saved, op.saved, op.grad_weights, op.grad_target = (), (), (), None
+        op.saved, op.grad_weights, op.grad_target = (), (), None
 
     def _inbox(self, op: EdgeOp, port: Port, exchanges: Exchanges) -> Inbox:
         if not isinstance(op, Spmm):
@@ -224,6 +224,7 @@ class Propagate(Stage):
         def send(at: int) -> Callable[[], Values]:
             """Returns the function that waits for the chunk."""
             for count, round in enumerate(r for r in route.outward if r.chunk == at):
+                exchanges.free_completed()
                 found = next(pieces) if pieces else [None] * len(outward)
                 for index, outbox in outboxes.items():
                     if index != on_targets:

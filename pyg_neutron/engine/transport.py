@@ -52,8 +52,7 @@ class Exchanges:
         then: Callable[[], None] | None = None,
     ) -> Transfer:
         """`receive` and `send` count the elements from and to each peer."""
-        while self.pending and self.pending[0].is_ready():
-            self.pending.popleft().wait()
+        self.free_completed()
         ranks = range(self.group.size)
         counts = [[given.get(rank, 0) for rank in ranks] for given in (receive, send)]
         with span("exchange"):
@@ -61,6 +60,10 @@ class Exchanges:
         if not self.overlap:
             transfer.wait()
         return transfer
+
+    def free_completed(self) -> None:
+        while self.pending and self.pending[0].is_ready():
+            self.pending.popleft().wait()
 
     def finish(self) -> None:
         while self.pending:

@@ -104,7 +104,7 @@ class Attend(EdgeOp):
 
     def backward(self, tiles: list[Tile], pieces: Sequence[Piece]) -> Iterator[list[Tensor]]:
         run, roles = self.run, self.roles
-        tile = run.resume(self.saved, tiles.pop())
+        tile, self.saved = run.resume(self.saved, tiles.pop()), ()
         grad = self._by_heads(tile.tensor)
         for rows in tile.arrivals():
             with span("P"):

@@ -98,7 +98,6 @@ class Pricing(Executor):
             settings=graph.propagator,
             learns=tuple(given.requires_grad for given in inputs),
             hops=step.hops,
-            teleports=bool(step.teleport),
             is_reversed=graph.flow != "source_to_target",
             is_kept=step.is_kept,
             **facts,

@@ -49,7 +49,6 @@ class Sparse(NamedTuple):
     settings: ChunkedPropagator
     learns: tuple[bool, ...]  # Which inputs need a gradient.
     hops: int = 1
-    teleports: bool = False
     is_reversed: bool = False  # Whether messages go against the edges.
     is_sum: bool = False  # With constant weights.
     is_weighted: bool = False
