@@ -28,10 +28,6 @@ from .attributes import Place, attributes, name_of, sizes_of
 # A tensor's shape and type, whether its rows are divided, and whether it is streamed.
 Outline = tuple[Sequence[int], torch.dtype, bool, bool]
 COLUMN_BYTES = 24  # For each node, what propagating a single column takes.
-CANNOT_STREAM = (
-    "Divided edges cannot stream under a memory_budget. Leave out one of the two: a budget alone "
-    "streams the whole graph through each rank"
-)
 
 
 def is_streamed(
@@ -73,7 +69,10 @@ def with_budget(data: Any, memory_budget: Any) -> Any:
                 "memory_budget. Give the budget to make_plan, and place the data with that plan"
             )
         if budget is not None and any(isinstance(x, DividedGraph) for x in values.values()):
-            raise ValueError(CANNOT_STREAM)
+            raise ValueError(
+                "Data whose edges are divided, as under strategy='rows' or 'grid', cannot stream "
+                "under a memory_budget. Give the budget to make_plan, or to the undivided data"
+            )
         graphs = _graphs(data, budget is not None)
         tensors = {
             at: _outline(at, x, values.get((at[0], "edge_index")))

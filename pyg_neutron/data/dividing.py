@@ -22,7 +22,7 @@ from ..graph import Graph
 from ..graph.stored import StoredTopology, edge_blocks
 from ..kernels.digest import digest
 from ..kernels.matrix import balanced_bounds
-from ..tensor import NodeTensor
+from ..tensor import NodeTensor, layout_of
 from .attributes import attributes, describe, is_on_edges, name_of, usable_graphs
 from .partitions import Partition, owners_of
 from .transfer import laid_out
@@ -68,6 +68,11 @@ def _layouts(data: Any, group: Group, partition: Partition | None) -> dict[NodeT
     return layouts
 
 
+def is_receptive_field(data: Any) -> bool:
+    graphs = (x for x in attributes(data).values() if isinstance(x, Graph))
+    return any(graph._topology.outside is not None for graph in graphs)
+
+
 def divide(
     data: Any,
     group: Group,
@@ -89,11 +94,14 @@ def divide(
             layouts |= {sources: graph.stored.cut.sources, targets: graph.stored.cut.targets}
         else:
             store.edge_index = unplaced(graph)
-    for store, _ in usable_graphs(out):
-        if isinstance(store.edge_index, Graph) and store.edge_index._topology.outside is not None:
-            raise ValueError("The edges of a receptive field cannot be divided")
+    if is_receptive_field(out):
+        raise ValueError("The edges of a receptive field cannot be divided")
     if not layouts:
         layouts = _layouts(out, group, partition)
+        for (kind, key), x in attributes(out).items():
+            original = (originals or {}).get((kind, key), x)
+            if partition is None and isinstance(original, NodeTensor) and x.requires_grad:
+                layouts[kind] = layout_of(x)  # Rows that learn cannot move.
     layouts = {
         kind: replace(rows, row_groups=row_groups, placement=None) for kind, rows in layouts.items()
     }

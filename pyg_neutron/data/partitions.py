@@ -56,13 +56,19 @@ def _check_name(name: str) -> None:
 
 def _checked(partition: Any, counts: dict[Any, int], size: int) -> dict[str | None, Tensor]:
     given = dict(partition) if isinstance(partition, Mapping) else {None: partition}
-    if not given.keys() <= counts.keys():
+    if not given or not given.keys() <= counts.keys():
         form = "one tensor" if None in counts else f"a dict with keys among {list(counts)}"
         raise ValueError(f"'partition' must be {form} for this graph (got keys {list(given)})")
     owners = {}
     for kind in (kind for kind in counts if kind in given):
         name, x = "'partition'" if kind is None else f"partition[{kind!r}]", given[kind]
-        x = torch.as_tensor(x.full() if hasattr(x, "full") else x).cpu()
+        try:
+            x = torch.as_tensor(x.full() if hasattr(x, "full") else x).cpu()
+        except (TypeError, ValueError, RuntimeError) as error:
+            raise ValueError(
+                f"{name} must have an integer rank for each of the {counts[kind]} nodes, and not "
+                f"a list of parts or of names (got a {type(x).__name__})"
+            ) from error
         if x.dtype not in INTEGERS or x.shape != (counts[kind],):
             raise ValueError(
                 f"{name} must have an integer rank for each of the {counts[kind]} nodes (got "

@@ -15,7 +15,7 @@ from ..engine.placed import PlacedGraph
 from ..tensor import NodeTensor, facts_of, layout_of
 from .attributes import attributes, name_of, sizes_of, usable_graphs
 from .budgeting import budget_of, with_budget
-from .dividing import divide
+from .dividing import divide, is_receptive_field
 from .sliced import FeatureSlicedData, FeatureSlicedHeteroData
 from .transfer import laid_out
 
@@ -46,7 +46,7 @@ def place(
         for at, x in divided.items():
             agreement.require(facts_of(x, name_of(at)))
     originals = attributes(given)
-    if row_groups > 1:
+    if row_groups > 1 and not is_receptive_field(data):
         return divide(data, ranks, row_groups, originals=originals)
     out = copy.copy(data)
     for (kind, key), x in divided.items():

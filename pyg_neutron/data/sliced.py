@@ -22,10 +22,10 @@ from ..engine.divided import DividedGraph
 from ..engine.transport import spread
 from ..kernels.memory import naming_the_budget
 from ..storage import Budget, parse_bytes
-from ..tensor import NodeTensor, facts_of, layout_of, local_of
+from ..tensor import NodeTensor, facts_of, group_of, layout_of, local_of
 from ..tensor.access import in_ranges
 from .attributes import Place, attributes, check_graphs, describe, divided_places, name_of, ranks_of
-from .budgeting import CANNOT_STREAM, budget_of, with_budget
+from .budgeting import budget_of, with_budget
 from .dividing import divide
 from .partitions import Partition, owners_of
 from .receptive import receptive_field
@@ -91,6 +91,7 @@ class FeatureSlicedData(_Stored, Data):
                 attributes. Layers then run by the `rows` strategy.
             partition: With `divide_edges`, which nodes a rank gets: `"metis"`, a tensor of each
                 node's rank, or a dict of those by node type. By default, it gets a range of nodes.
+                Every rank must pass it, also with `src`.
         """
         ranks = Group.join(group)
         with Agreement(ranks, "from_data") as agreement:
@@ -99,6 +100,9 @@ class FeatureSlicedData(_Stored, Data):
             _check_division(agreement, divide_edges, partition, budget)
             if src is not None and src not in range(ranks.size):
                 raise ValueError(f"'src' must be a rank from 0 to {ranks.size - 1} (got {src})")
+            held = attributes(data).values() if isinstance(data, Data | HeteroData) else ()
+            if src is not None and group_of(*held).size > 1:
+                raise ValueError("This data is on all ranks already, so leave out 'src'")
             values, divided = _read(data, ranks) if src in (None, ranks.rank) else ({}, set())
             if src is None and ranks.size > 1:
                 places = sorted(values, key=name_of)
@@ -226,7 +230,10 @@ def _check_division(
     if partition is not None and not divide_edges:
         raise ValueError("'partition' needs divide_edges=True")
     if divide_edges and budget is not None:
-        raise ValueError(CANNOT_STREAM)
+        raise ValueError(
+            "Divided edges cannot stream under a memory_budget. Leave out one of the two: a budget "
+            "alone streams the whole graph through each rank"
+        )
 
 
 def _divided(data: Any, group: Group, partition: Partition | None, originals: Any) -> Any:

@@ -61,6 +61,12 @@ def laid_out(x: Tensor, original: Tensor, rows: Layout, name: str) -> NodeTensor
             f"{name} needs a gradient, and its rows cannot move once they are divided. Place the "
             "PyG Data itself, or use a NodeEmbedding"
         )
+    if x.requires_grad and rows.positions is not None:
+        raise ValueError(
+            f"{name} needs a gradient, but a partition copies its rows, so they would miss its "
+            "updates. Leave out the partition, use a NodeEmbedding, or call requires_grad_() on "
+            "the divided tensor"
+        )
     if isinstance(original, NodeTensor):
         own = collectives.move_rows(own, old, rows)
     elif original.requires_grad:  # Its rows must follow its updates.

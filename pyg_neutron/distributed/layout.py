@@ -22,6 +22,7 @@ class RowIds:
 
     fingerprint: int  # It is equal on all ranks, and stands for all their positions.
     own: Tensor = field(compare=False, repr=False)  # Ascending, and on the CPU.
+    are_edges: bool = False
     derived: dict[object, Any] = field(default_factory=dict, compare=False, repr=False)
 
 
@@ -107,7 +108,8 @@ class Layout:
 
         positions = self.positions
         if positions is not None:
-            positions = RowIds(hash_of((positions.fingerprint, factor)), spread(positions.own))
+            fingerprint = hash_of((positions.fingerprint, factor))
+            positions = RowIds(fingerprint, spread(positions.own), positions.are_edges)
         counts = tuple(count * factor for count in self.counts)
         ids = None if self.ids is None else spread(self.ids)
         return replace(self, counts=counts, ids=ids, positions=positions)

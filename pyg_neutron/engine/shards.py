@@ -168,9 +168,10 @@ class Shard(Topology):
     def _own_targets(self) -> slice:
         return self.routes(1)[1].inward[0].piece[0]
 
+    def checking(self) -> Agreement:
+        return Agreement(self.group, "normalising the graph")
+
     def to_sources(self, values: Tensor) -> Tensor:
-        with Agreement(self.group, "normalising the graph"):  # A rank that has failed meets this.
-            pass
         route = self.routes(1)[0].undivided()
         return spread(values[self._own_targets, None], route, self.group)[:, 0]
 
@@ -225,7 +226,8 @@ class Shard(Topology):
         """That of a tensor with a row for each edge, on the rank of its target."""
         own = self.own_edges().positions.long().cpu()
         counts = tuple(count for (count,) in self.group.share(len(own)))
-        return Layout(self.group, counts, positions=RowIds(self._edges_fingerprint, own))
+        positions = RowIds(self._edges_fingerprint, own, are_edges=True)
+        return Layout(self.group, counts, positions=positions)
 
     def of_edges(self, name: str, values: Tensor) -> Tensor:
         """Constant values give the same tensor at each call, so what is derived from it lasts."""
@@ -235,10 +237,18 @@ class Shard(Topology):
         state = stamp(own)
         is_known = name in self._values and self._values[name][0] == state
         if not all(flag for (flag,) in self.group.share(is_known)):
+            if name in self._values:
+                self._forget_operators(self._values[name][2])
             # Holding the values keeps their address from being reused.
             with memory.preparing(), torch.no_grad():
                 self._values[name] = (state, own.detach(), self._take(values))
         return self._values[name][2]
+
+    def _forget_operators(self, weights: Tensor) -> None:
+        """All ranks must normalise again, also one without edges, whose weights look the same."""
+        for key, (held, _) in list(self.operators.items()):
+            if held is not None and memory.are_aliases(held, weights):
+                del self.operators[key]
 
     def _take(self, values: Tensor) -> Tensor:
         if not isinstance(values, NodeTensor):

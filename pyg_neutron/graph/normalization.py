@@ -160,13 +160,13 @@ def weights_digest(weight: Tensor) -> str:
 
 
 def _inverse_root(degree: Tensor, topology: Topology) -> Tensor:
-    if bool((degree < 0).any()):
-        at = int((degree < 0).nonzero()[0])
-        node = int(topology.target_ids()[at])
-        raise ValueError(
-            f"Negative edge weights give node {node} the degree {float(degree.detach()[at]):g}, "
-            "whose square root GCN's normalisation needs. Use weights that are not negative, or "
-            "'normalize=False'"
-        )
+    with topology.checking():
+        if bool((degree < 0).any()):
+            at = int((degree < 0).nonzero()[0])
+            node, value = int(topology.target_ids()[at]), float(degree.detach()[at])
+            raise ValueError(
+                f"Negative edge weights give node {node} the degree {value:g}, whose square root "
+                "GCN's normalisation needs. Use weights that are not negative, or 'normalize=False'"
+            )
     isolated = degree == 0
     return degree.masked_fill(isolated, 1.0).pow(-0.5).masked_fill(isolated, 0.0)

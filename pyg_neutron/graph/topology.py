@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import cached_property
 from typing import Any, NamedTuple, TypeVar
 
@@ -231,6 +231,10 @@ class Topology:
 
     def target_ids(self) -> Tensor:
         return torch.arange(self.size[1], device=self.device)
+
+    def checking(self) -> AbstractContextManager[object]:
+        """An error in this block is raised on all ranks that divide the edges."""
+        return nullcontext()
 
     def to_sources(self, values: Tensor) -> Tensor:
         """From a number for each node as a target, that of each node as a source."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -12,10 +13,13 @@ from torch_geometric.nn import GATConv, GATv2Conv
 from torch_geometric.typing import Adj, Size
 
 from ..engine.attention import Attention
+from ..engine.divided import DividedGraph
 from ..engine.inputs import LayerGraph, divides_edges
 from ..engine.steps import Aggregate, RowMap, Step, add, add_bias, is_simple_linear, linear
 from ..graph.forms import is_matrix
-from ..tensor import NodeTensor, layout_of
+from ..tensor import NodeTensor, group_of, layout_like, layout_of
+from ..tensor.access import in_ranges, moved
+from ..tensor.rules.call import leaves, map_tensors
 from .base import TPLayer, as_pair
 
 
@@ -28,6 +32,8 @@ class TPAttention(TPLayer):
 
     def _run_attention(self, x: Any, *arguments: Any) -> Any:
         """The last argument is `return_attention_weights`."""
+        if self._needs_all_edges(x, *arguments):
+            return self._on_all_edges(x, *arguments)
         if reason := self._obstacle(x, *arguments):
             return self._with_pyg(reason, x, *arguments)
         steps = self._lower(x, *arguments)
@@ -35,17 +41,38 @@ class TPAttention(TPLayer):
         attention: Any = next(step.reduction for step in steps if isinstance(step, Aggregate))
         return (out, attention.returned) if arguments[-1] else out
 
+    def _needs_all_edges(self, x: Any, graph: Any, edge_attr: Any = None, *options: Any) -> bool:
+        """Whether the edges are divided, and a rank's own are not enough for this call."""
+        source, target = as_pair(x)
+        layouts = [layout_of(side) for side in (source, target) if isinstance(side, NodeTensor)]
+        if not divides_edges(graph, *layouts):
+            return False
+        is_bipartite = source is not target and layouts[1:] != layouts[:1]
+        # PyG fills a loop's features from the edges into its node, even against the flow.
+        fills = edge_attr is not None and isinstance(self.fill_value, str)
+        fills_from_others = fills and self.flow != "source_to_target"
+        returns_weights = bool(options and options[-1])
+        return returns_weights or (self.add_self_loops and (is_bipartite or fills_from_others))
+
+    def _on_all_edges(self, x: Any, graph: Any, *arguments: Any) -> Any:
+        """Runs as under `tensor`, and returns the rows to where they were."""
+        sides = [side for side in leaves(x) if isinstance(side, NodeTensor)]
+        found = {id(side): in_ranges(side) for side in sides}
+        found = {at: moved(y, replace(layout_of(y), row_groups=1)) for at, y in found.items()}
+        x = map_tensors(lambda side: found.get(id(side), side), x)
+        graph = graph._materialize() if isinstance(graph, DividedGraph) else graph
+        result = self._run_attention(x, graph, *arguments)
+        out, *weights = result if isinstance(result, tuple) else (result,)
+        out = moved(out, layout_like(group_of(*sides), len(out), *reversed(sides)))
+        return (out, *weights) if weights else out
+
     def _obstacle(self, x: Any, *arguments: Any) -> str | None:
         graph, edge_attr, *options = (*arguments, None) if len(arguments) == 1 else arguments
         with_weights, (source, target) = options and options[-1], as_pair(x)
         if is_matrix(graph) and (with_weights or self.lin_edge is not None):
             return "a sparse matrix together with 'edge_dim' or 'return_attention_weights'"
-        layouts = [layout_of(side) for side in (source, target) if isinstance(side, NodeTensor)]
-        if divides_edges(graph, *layouts):
-            if with_weights:
-                return "'return_attention_weights' on divided edges"
-            if self.add_self_loops and source is not target and layouts[1:] != layouts[:1]:
-                return "self-loops between two sets of nodes on divided edges"
+        if self._needs_all_edges(x, *arguments):
+            return "its need for edges that other ranks hold"
         if reason := super()._obstacle(x):
             return reason
         self._initialize(source, target, edge_attr)
@@ -58,7 +85,7 @@ class TPAttention(TPLayer):
         """Lazy maps draw their values in PyG's order."""
         maps = (self.res, *self._maps(), self.lin_edge)
         for lin, x in zip(maps, (target, source, target, edge_attr), strict=True):
-            if x is not None and is_lazy(getattr(lin, "weight", None)):
+            if x is not None and hasattr(lin, "weight") and is_lazy(lin.weight):
                 lin(torch.empty(0, x.shape[1:].numel(), dtype=lin.weight.dtype, device=x.device))
 
     def _projections(self, graph: LayerGraph) -> tuple[list[Step], str | None]:

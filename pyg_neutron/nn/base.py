@@ -101,8 +101,8 @@ class TPLayer(MessagePassing):
         for step in _STEPS:
             if step in self.__dict__ or getattr(type(self), step) is not getattr(self._pyg, step):
                 return f"its own '{step}'"
-        own = type(self).__mro__[: type(self).__mro__.index(TPLayer)]
-        if any(_defines_propagate(holder) for holder in (self, *own)):
+        subclasses = type(self).__mro__[: type(self).__mro__.index(TPLayer)]
+        if any(_defines_propagate(holder) for holder in (self, *subclasses)):
             return "its own 'propagate'"
         if self.explain:
             return "an explanation in progress"

@@ -14,6 +14,7 @@ from torch_geometric.data import Data, HeteroData
 
 from ..data.attributes import attributes
 from ..data.budgeting import budget_of
+from ..data.dividing import is_receptive_field
 from ..distributed import ALONE
 from ..distributed.agreement import Agreement
 from ..distributed.placement import Placement
@@ -118,7 +119,8 @@ def make_plan(
             work.notes.append("The rates are this process's, and that of exchanges is a guess.")
 
     is_divided = any(isinstance(x, DividedGraph) for x in attributes(data).values())
-    if strategy == "auto" and not (work.suits_division or is_divided):
+    suits_division = work.suits_division and not is_receptive_field(data)
+    if strategy == "auto" and not (suits_division or is_divided):
         row_groups = []
     divisions = Divisions(work, data, size, is_together=ranks.size > 1 and bool(row_groups))
     with Agreement(ranks, "make_plan") as agreement:

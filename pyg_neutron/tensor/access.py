@@ -67,8 +67,14 @@ def in_ranges(x: Any) -> Any:
     """With a range of rows on each rank, for code that takes the ranks' rows in turn."""
     if not isinstance(x, NodeTensor) or x._rows.positions is None:
         return x
-    rows = x._rows.rows(len(x))
-    return NodeTensor(collectives.move_rows(x._local, x._rows, rows), rows, x._history)
+    return moved(x, x._rows.rows(len(x)))
+
+
+def moved(x: Tensor, rows: Layout) -> NodeTensor:
+    """A `NodeTensor` in another layout."""
+    old, own = rows_of(x)
+    own = own if rows == old else collectives.move_rows(own, old, rows)
+    return NodeTensor(own, rows, history_of(x))
 
 
 def move_in_place(x: Tensor, rows: Layout) -> None:

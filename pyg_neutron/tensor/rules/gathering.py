@@ -171,7 +171,7 @@ def gathered(call: Call, below_autograd: bool = False) -> Any:
     def convert(x: Tensor) -> Tensor:
         if id(x) in originals:
             return originals[id(x)]
-        if isinstance(x, GatheredView):
+        if isinstance(x, GatheredView) or x.layout != torch.strided:
             return x
         copy = next((copy for copy in copies.values() if are_aliases(x, copy.whole)), None)
         if copy is None or below_autograd:

@@ -42,6 +42,12 @@ def dropout_from(x: Tensor, p: float, key: Key, start: int | Tensor) -> Tensor:
     return linear_map(x, lambda x: run(x, p, key, start), lambda g: dropout_from(g, p, key, start))
 
 
+def _is_on_edges(x: Any) -> bool:
+    """Edge attributes are plain tensors unless the edges are divided, so torch draws for them."""
+    positions = x._rows.positions if isinstance(x, NodeTensor) else None
+    return positions is not None and positions.are_edges
+
+
 @rule("dropout")
 def _dropout(call: Call) -> Any:
     x, p = call.input, float(call.get(1, "p"))
@@ -49,7 +55,7 @@ def _dropout(call: Call) -> Any:
         raise ValueError(f"dropout probability has to be between 0 and 1, but got {p}")
     if p == 0 or not call.get(2, "training train"):
         return x
-    if x._stored.dtype not in kernels.FLOATS:
+    if x._stored.dtype not in kernels.FLOATS or _is_on_edges(x):
         return NotImplemented
     own, rows, key = x._local, x._rows, draw_key()
 
@@ -77,7 +83,7 @@ def _unit(x: NodeTensor, dtype: torch.dtype, normal: bool) -> Tensor:
 def _random_like(call: Call) -> Any:
     x, options = call.input, call.kwargs
     dtype = options.get("dtype") or x.dtype
-    if dtype not in kernels.FLOATS or options.get("generator") is not None:
+    if dtype not in kernels.FLOATS or options.get("generator") is not None or _is_on_edges(x):
         return NotImplemented
     values = _unit(x, dtype, normal=call.name == "randn_like").to(options.get("device"), dtype)
     return NodeTensor(values.requires_grad_(options.get("requires_grad", False)), x._rows)
@@ -86,7 +92,7 @@ def _random_like(call: Call) -> Any:
 @rule("uniform_ normal_")
 def _fill(call: Call) -> Any:
     x, normal = call.input, call.name == "normal_"
-    if x.dtype not in kernels.FLOATS or call.kwargs.get("generator") is not None:
+    if x.dtype not in kernels.FLOATS or call.kwargs.get("generator") is not None or _is_on_edges(x):
         return NotImplemented
     first, second = call.get(1, "mean from a", 0.0), call.get(2, "std to b", 1.0)
     if second < (0 if normal else first):
@@ -99,7 +105,7 @@ def _fill(call: Call) -> Any:
 def _bernoulli(call: Call) -> Any:
     x = call.input
     p = call.get(1, "p", 0.5 if call.in_place else x)
-    if not isinstance(x, NodeTensor) or call.kwargs.get("generator") is not None:
+    if not isinstance(x, NodeTensor) or call.kwargs.get("generator") is not None or _is_on_edges(x):
         return NotImplemented
     if not bool(torch.as_tensor((p >= 0) & (p <= 1)).all()):
         raise ValueError("bernoulli needs probabilities between 0 and 1")
