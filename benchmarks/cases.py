@@ -88,6 +88,24 @@ def layers(cores):
         yield deep._replace(model="decoupled GCN", recompute=recompute)
 
 
+def messages(cores):
+    """Layers that run their own message function, link prediction, and a state on edges."""
+    for model in ("Transformer", "ResGated", "EdgeConv"):
+        case = Case(model, "arxiv-like")
+        yield from (case._replace(system=name, threads=cores) for name in (OURS, EDGE_INDEX))
+        yield from (case, case._replace(ranks=2))
+    yield Case("Transformer", "reddit-like", threads=cores)
+    yield from (Case("GAE", "arxiv-like", name, threads=cores) for name in (OURS, EDGE_INDEX, CSR))
+    case = Case("MeshGraphNet", "small mesh", depth=8)
+    yield from (
+        case._replace(ranks=4, strategy="rows"),
+        case._replace(system=EDGE_INDEX, threads=cores),
+    )
+    yield from (
+        Case("Transformer", "Cora-like", name, threads=cores) for name in (OURS, EDGE_INDEX)
+    )
+
+
 def options(cores):
     """One setting changed at a time."""
     case = Case("GCN", "products-like", threads=cores)
@@ -109,6 +127,7 @@ SUITES = {
     "gcn": gcn,
     "full": full,
     "layers": layers,
+    "messages": messages,
     "small": small,
     "options": options,
 }

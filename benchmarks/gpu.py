@@ -44,6 +44,7 @@ def rows():
     yield Row(Case("GATv2", "products"), 64, [])
     yield Row(Case("GCN", "arxiv", **deep), 256, [index, csr])
     yield Row(Case("GATv2", "arxiv"), 256, [index])
+    yield Row(Case("Transformer", "arxiv"), 256, [index])
     yield Row(Case("GCN", "Cora", dropout=0.5), 16, [index, csr])
     yield Row(Case("GATv2", "Cora"), 64, [index])
 

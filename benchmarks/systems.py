@@ -7,14 +7,23 @@ from types import FunctionType, ModuleType
 import torch
 import torch.nn.functional as F
 from torch_geometric.data import Data
-from torch_geometric.nn import GATv2Conv, GCNConv, SAGEConv
+from torch_geometric.nn import (
+    GAE,
+    EdgeConv,
+    GATv2Conv,
+    GCNConv,
+    ResGatedGraphConv,
+    SAGEConv,
+    TransformerConv,
+)
 from torch_geometric.nn.conv.gcn_conv import gcn_norm
 from torch_geometric.utils import to_torch_csr_tensor
 
 from cases import CSR, EDGE_INDEX, FLOOR, METIS, OURS
-from workloads import SHAPES, Stack, partition
+from workloads import SHAPES, MeshGraphNet, Stack, mlp, partition
 
 HEADS = 4  # They share the hidden width. The last layer has one.
+SCORED = 400_000  # The pairs that GAE scores in a step. Half of them are edges.
 NORMS = {None: None, "batch": torch.nn.BatchNorm1d, "layer": torch.nn.LayerNorm}
 
 
@@ -23,14 +32,24 @@ def stack(case, layer, widths, call):
 
 
 def pyg_model(case, widths, **options):
+    if case.model == "MeshGraphNet":
+        return MeshGraphNet(widths)
+
     def layer(a, b, last):
-        if case.model == "GATv2":
-            return GATv2Conv(a, b) if last else GATv2Conv(a, b // HEADS, HEADS)
+        if kind := {"GATv2": GATv2Conv, "Transformer": TransformerConv}.get(case.model):
+            return kind(a, b) if last else kind(a, b // HEADS, HEADS)
+        if case.model == "ResGated":
+            return ResGatedGraphConv(a, b)
+        if case.model == "EdgeConv":
+            return EdgeConv(mlp(2 * a, widths[1], b))
         if case.model == "SAGE":
             return SAGEConv(a, b, **{"aggr": case.aggr, **options})
         return GCNConv(a, b, **options)
 
-    return stack(case, layer, widths, lambda layer, x, graph: layer(x, graph))
+    is_encoder = case.model == "GAE"
+    widths = [*widths[:-1], widths[1]] if is_encoder else widths
+    model = stack(case, layer, widths, lambda layer, x, graph: layer(x, graph))
+    return GAE(model) if is_encoder else model
 
 
 class System:
@@ -48,7 +67,16 @@ class System:
         """Forward and backward. Returns the loss."""
         mask = inputs["mask"]
         with torch.autocast(self.case.device, torch.bfloat16, self.case.autocast):
-            loss = F.cross_entropy(model(inputs["x"], graph)[mask], inputs["y"][mask])
+            out = model(inputs["x"], graph)
+            if self.case.model == "GAE":
+                negatives = torch.randint(len(out), (2, SCORED // 2), device=out.device)
+                positives = inputs["edge_index"][
+                    :, :: inputs["edge_index"].size(1) // (SCORED // 2)
+                ]
+                loss = model.recon_loss(out, positives[:, : SCORED // 2], negatives)
+            else:
+                loss = F.cross_entropy(out[mask], inputs["y"][mask])
+            del out
         loss.backward()
         return loss
 
@@ -82,7 +110,7 @@ class Ours(System):
         model = self.pn.parallelize(pyg_model(self.case, widths))
         options = {"reuse": self.case.reuse}
         options |= {} if self.case.backend == "auto" else {"backend": self.case.backend}
-        for layer in model.layers:
+        for layer in (module for module in model.modules() if hasattr(module, "propagator")):
             layer.propagator = self.pn.ChunkedPropagator(self.case.chunks, **options)
         if self.case.model == "decoupled GCN":
             chain = [module for layer in model.layers for module in (layer, torch.nn.ReLU())]
@@ -109,7 +137,7 @@ class Ours(System):
 
 class EdgeIndex(System):
     def setup(self, inputs, widths):
-        options = {"cached": True} if self.case.model == "GCN" else {}
+        options = {"cached": True} if self.case.model in ("GCN", "GAE") else {}
         return pyg_model(self.case, widths, **options), inputs["edge_index"]
 
 
@@ -119,14 +147,14 @@ class Normalised(System):
     def setup(self, inputs, widths):
         nodes = len(inputs["x"])
         index, weight = inputs["edge_index"], None
-        if self.case.model == "GCN":
+        if is_gcn := self.case.model in ("GCN", "GAE"):
             index, weight = gcn_norm(index, num_nodes=nodes)
         elif self.case.model == "SAGE":  # A weighted sum is the mean, and torch's faster product.
             weight = 1 / torch.bincount(index[1], minlength=nodes)[index[1]]
         adj_t = to_torch_csr_tensor(index.flip(0), weight, nodes)
         arrays = (adj_t.crow_indices().int(), adj_t.col_indices().int(), adj_t.values())
         adj_t = torch.sparse_csr_tensor(*arrays, adj_t.shape)
-        options = {"normalize": False} if self.case.model == "GCN" else {"aggr": "sum"}
+        options = {"normalize": False} if is_gcn else {"aggr": "sum"}
         return pyg_model(self.case, widths, **options), adj_t
 
 

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
+from torch_geometric.utils import scatter
 
 
 class Shape(NamedTuple):
@@ -29,6 +30,7 @@ SHAPES = {
     "Cora-like": Shape(2_708, 10_700, (1433, 16, 7)),
     "grid": Shape(10_000, 0, (64, 64, 8)),
     "mesh": Shape(250_000, 0, (64, 64, 8), is_shuffled=True),
+    "small mesh": Shape(40_000, 0, (64, 64, 8)),
     "tiny": Shape(2_000, 20_000, (16, 8, 4)),
 }
 # The sizes of the real graphs, and about their largest degrees.
@@ -150,3 +152,32 @@ class Stack(torch.nn.Module):
 
     def dropped(self, x):
         return F.dropout(x, self.dropout) if self.dropout else x
+
+
+def mlp(inputs, hidden, outputs):
+    linear = torch.nn.Linear
+    return torch.nn.Sequential(linear(inputs, hidden), torch.nn.ReLU(), linear(hidden, outputs))
+
+
+class MeshGraphNet(torch.nn.Module):
+    """A block for each layer. It indexes and scatters by hand, and has a state on edges."""
+
+    def __init__(self, widths):
+        super().__init__()
+        features, width, *_, classes = widths
+
+        def normed(inputs):
+            return torch.nn.Sequential(mlp(inputs, width, width), torch.nn.LayerNorm(width))
+
+        self.node_encoder, self.edge_encoder = normed(features), normed(3)
+        self.on_edges = torch.nn.ModuleList(normed(3 * width) for _ in widths[1:])
+        self.on_nodes = torch.nn.ModuleList(normed(2 * width) for _ in widths[1:])
+        self.decoder = mlp(width, width, classes)
+
+    def forward(self, x, edge_index):
+        (source, target), pos = edge_index, x[:, :3]
+        x, state = self.node_encoder(x), self.edge_encoder(pos[source] - pos[target])
+        for on_edges, on_nodes in zip(self.on_edges, self.on_nodes, strict=True):
+            state = state + on_edges(torch.cat([x[source], x[target], state], 1))
+            x = x + on_nodes(torch.cat([x, scatter(state, target, dim_size=len(x))], 1))
+        return self.decoder(x)

@@ -1,6 +1,4 @@
-"""Predicts links on a graph without features. Each rank scores its own share of the edges."""
-
-import os
+"""Predicts links on a graph without features. The ranks share the table and the scored edges."""
 
 import torch
 import torch.nn.functional as F
@@ -13,19 +11,16 @@ import pyg_neutron as pn
 from gcn import log
 
 NODES, COMMUNITY = 2000, 50
-rank, ranks = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
 
 
 class Model(torch.nn.Module):
     def __init__(self):
         super().__init__()
         self.embedding, self.conv = pn.NodeEmbedding(NODES, 32), GCNConv(32, 32)
-        self.decoder = torch.nn.Linear(32, 1)
 
     def forward(self, edge_index, pairs):
         z = self.conv(self.embedding(), edge_index)
-        source, target = z[pairs]  # Moves only the rows that this rank names.
-        return self.decoder(source * target).view(-1)
+        return pn.edge_dot(z, z, pairs)
 
 
 torch.manual_seed(0)
@@ -36,13 +31,10 @@ data = pn.FeatureSlicedData.from_data(Data(edge_index=to_undirected(train_edges)
 model = pn.parallelize(Model())
 optimizer = torch.optim.Adam(model.parameters(), lr=0.02)
 
-# A generator of its own leaves torch's, which dropout draws from, in step on all ranks.
-own, generator = train_edges[:, rank::ranks], torch.Generator().manual_seed(rank)
 for _ in range(60):
     optimizer.zero_grad()
-    pairs = torch.cat([own, torch.randint(NODES, own.shape, generator=generator)], dim=1)
-    labels = (torch.arange(pairs.size(1)) < own.size(1)).float()
-    # The gradients are those of the mean of the ranks' losses.
+    pairs = torch.cat([train_edges, torch.randint(NODES, train_edges.shape)], dim=1)
+    labels = (torch.arange(pairs.size(1)) < train_edges.size(1)).float()
     F.binary_cross_entropy_with_logits(model(data.edge_index, pairs), labels).backward()
     optimizer.step()
 

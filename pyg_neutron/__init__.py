@@ -6,8 +6,10 @@ from . import _moved  # noqa: F401
 from .data import FeatureSlicedData
 from .distributed.launch import launch
 from .engine import ChunkedPropagator, propagate
+from .engine.scores import edge_dot
 from .graph import Graph
 from .io.checkpoint import load_checkpoint, save_checkpoint
+from .nn import links  # noqa: F401  (adds to what parallelize swaps)
 from .nn.attention import TPGATConv, TPGATv2Conv
 from .nn.decoupled import DecoupledSequential
 from .nn.diffusion import TPAPPNP, TPGCN2Conv, TPLGConv, TPSGConv
@@ -18,6 +20,7 @@ from .nn.neighbours import TPGINConv, TPGraphConv, TPSAGEConv
 from .nn.parallelize import parallelize
 from .planning import Plan, make_plan
 from .profiling import timeline
+from .reporting import report
 from .tensor import NodeTensor
 
 if TYPE_CHECKING:
@@ -45,11 +48,13 @@ __all__ = [
     "TPSAGEConv",
     "TPSGConv",
     "convert",
+    "edge_dot",
     "launch",
     "load_checkpoint",
     "make_plan",
     "parallelize",
     "propagate",
+    "report",
     "save_checkpoint",
     "timeline",
 ]

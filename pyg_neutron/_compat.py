@@ -6,6 +6,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -29,7 +30,15 @@ no_torch_function = _core._disabled_torch_function_impl
 is_alias_of: Callable[[Tensor, Tensor], bool] = _core._is_alias_of
 has_storage: Callable[[Tensor], bool] = _core._has_storage
 is_zero_tensor = Tensor._is_zerotensor
+refuse_data_pointer: Callable[[Tensor], None] = _core._set_throw_on_mutable_data_ptr
 is_view = Tensor._is_view
+
+
+def swap_tensors(a: Tensor, b: Tensor) -> None:
+    """`torch.utils.swap_tensors`, for an `a` that is to become `b` whoever else holds `b`."""
+    a.__class__, b.__class__ = b.__class__, a.__class__
+    a.__dict__, b.__dict__ = b.__dict__, a.__dict__
+    _core._swap_tensor_impl(a, b)
 
 
 def schema_of(operation: Any) -> Any:
@@ -47,9 +56,18 @@ def after_backward(run: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(run)
 
 
+def saved_tensors_hooks() -> object:
+    return _core._autograd._top_saved_tensors_default_hooks(False)
+
+
 def intercepts_saved_tensors() -> bool:
     """As activation checkpointing does."""
-    return _core._autograd._top_saved_tensors_default_hooks(False) is not None
+    return saved_tensors_hooks() is not None
+
+
+def is_in_custom_function() -> bool:
+    """Whether this runs inside the `forward` of an `autograd.Function`."""
+    return not (_core._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
 
 
 def is_transforming() -> bool:
@@ -95,8 +113,24 @@ def has_hooks(module: Module) -> bool:
         has_forward_hooks(module)
         or any(backward_hooks(module))
         or "forward" in vars(module)
-        or bool(_modules._has_any_global_hook())
+        or (bool(_modules._has_any_global_hook()) and _has_acting_global_hooks())
     )
+
+
+def observer(hook: Callable[..., None]) -> Callable[..., None]:
+    """Marks a global hook that may miss a call, so that it does not change how a model runs."""
+    marked = partial(hook)
+    marked.only_observes = True  # type: ignore[attr-defined]
+    return marked
+
+
+def _has_acting_global_hooks() -> bool:
+    forward = [
+        *_modules._global_forward_pre_hooks.values(),
+        *_modules._global_forward_hooks.values(),
+    ]
+    has_backward = bool(_modules._global_backward_hooks or _modules._global_backward_pre_hooks)
+    return has_backward or not all(hasattr(hook, "only_observes") for hook in forward)
 
 
 # PyG.
@@ -107,12 +141,37 @@ _MESSAGE_HOOKS = [
 ]
 
 
+def drop_hooks(layer: Any, hooks: Sequence[Callable[..., Any]]) -> None:
+    for table in (layer._propagate_forward_pre_hooks, layer._forward_hooks):
+        for key in [key for key, hook in table.items() if hook in hooks]:
+            del table[key]
+
+
 def has_message_hooks(layer: Module) -> bool:
     return any(getattr(layer, hooks) for hooks in _MESSAGE_HOOKS)
 
 
-def propagate_pre_hooks(layer: Any) -> list[Callable[..., Any]]:
-    return list(layer._propagate_forward_pre_hooks.values())
+def forward_hooks(module: Module) -> list[Callable[..., Any]]:
+    return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
+
+
+def stated_size(layer: Any, graph: Any, size: Any) -> list[int | None]:
+    """It also checks the form of the graph."""
+    return layer._check_input(graph, size)
+
+
+def set_size(layer: Any, size: list[int | None], side: int, x: Tensor) -> None:
+    layer._set_size(size, side, x)
+
+
+def special_arguments(layer: Any, graph: Any, size: list[int | None]) -> dict[str, Any]:
+    """Those of `message` and its kin that come from the graph, such as `index`."""
+    return layer._collect(set(), graph, size, {})
+
+
+def lift(layer: Any, x: Tensor, index: Tensor) -> Tensor:
+    """`x_j` from `x`, with PyG's words for a bad id."""
+    return layer._index_select(x, index)
 
 
 def store_of(data: Any) -> Any:

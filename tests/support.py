@@ -10,6 +10,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch_geometric import EdgeIndex
 from torch_geometric.data import Data
 from torch_geometric.nn import GCNConv, SAGEConv
@@ -18,6 +19,9 @@ from torch_geometric.typing import WITH_TORCH_SPARSE, SparseTensor
 import pyg_neutron as pn
 from pyg_neutron import kernels
 from pyg_neutron.kernels.cuda import compiler
+from pyg_neutron.nn import passing
+from pyg_neutron.ops import blocks
+from pyg_neutron.tensor.node_view import NodeView
 
 ROOT = Path(__file__).parents[1]
 SHARED_DATA = ROOT.parent / "shared" / "data"
@@ -84,6 +88,8 @@ def partitioned(x):
 
 
 def whole(x):
+    if isinstance(x, NodeView):
+        return x.rows.full().movedim(0, x.axis)
     return x.full() if isinstance(x, pn.NodeTensor) else x
 
 
@@ -247,6 +253,47 @@ def counting_products():
 
     with mock.patch.multiple(kernels.cpu, product=counted, maximum=largest):
         yield widths
+
+
+@contextmanager
+def float64_by_default():
+    """Some of PyG's modules make tensors of the default type."""
+    torch.set_default_dtype(torch.float64)
+    try:
+        yield
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
+@contextmanager
+def in_blocks(nbytes=4000):
+    """Makes a small graph take the way of a large one, in blocks of a few edges."""
+    with (
+        mock.patch.object(passing, "SMALL", 0),
+        mock.patch.multiple(blocks, CPU_BYTES=nbytes, GPU_BYTES=nbytes),
+    ):
+        yield
+
+
+MOVES = ("empty", "copy", "clone", "zero", "cat")
+
+
+class Arithmetic(TorchDispatchMode):
+    """Counts the floats that torch computes on this rank, and those of its largest tensor."""
+
+    def __init__(self):
+        super().__init__()
+        self.elements = self.largest = 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        out = func(*args, **(kwargs or {}))
+        is_work = not func.is_view and "c10d" not in func.namespace
+        for x in out if isinstance(out, tuple | list) else [out]:
+            if is_work and type(x) is torch.Tensor and x.is_floating_point() and not x.is_meta:
+                count = x.numel() if x.layout == torch.strided else x._nnz()
+                self.elements += count * (not any(word in func.__name__ for word in MOVES))
+                self.largest = max(self.largest, count)
+        return out
 
 
 @contextmanager

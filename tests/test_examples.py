@@ -53,7 +53,10 @@ def test_gcn_gives_one_result_under_python_and_torchrun():
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize(
     ("name", "least"),
-    [("gat", 80), ("decoupled", 80), ("link_prediction", 90), ("rgcn", 75), ("custom_layer", 65)],
+    [
+        *[("gat", 80), ("decoupled", 80), ("link_prediction", 90), ("rgcn", 75)],
+        *[("custom_layer", 65), ("graph_transformer", 65), ("mesh_simulator", 85)],
+    ],
 )
 def test_the_other_examples_learn(name, least):
     output = run(f"examples/{name}.py")

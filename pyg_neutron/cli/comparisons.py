@@ -9,6 +9,7 @@ from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple
+from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
@@ -24,6 +25,8 @@ from ..engine import ChunkedPropagator
 from ..graph import read_edges
 from ..io.checkpoint import load_checkpoint, save_checkpoint
 from ..io.store import save_data
+from ..nn import passing
+from ..ops import blocks
 from ..planning import make_plan
 from ..profiling import timeline
 
@@ -98,6 +101,26 @@ def layer(make: Make, names: str, t: Trial, dtype: Any = torch.float64, **settin
         ours.propagator = ChunkedPropagator(**settings)
     ours.to(data.x.dtype).forward = torch.autocast(t.device.type, dtype, half)(ours.forward)
     return error(step(ours, data, keys, True), step(reference, t.data, keys, True))
+
+
+def by_blocks(make: Make, names: str, t: Trial, check: Callable[..., float] = layer) -> float:
+    """A layer's own message function, in several blocks as on a large graph."""
+    size = t.count * DEGREE * WIDTH * 8
+    with patch.object(passing, "SMALL", 0), patch.multiple(blocks, CPU_BYTES=size, GPU_BYTES=size):
+        return check(make, names, t)
+
+
+def edge_conv() -> nn.Module:
+    return pyg.EdgeConv(nn.Sequential(nn.Linear(2 * WIDTH, 8), nn.BatchNorm1d(8), nn.Tanh()))
+
+
+class Scores(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.lin, self.decoder = nn.Linear(WIDTH, WIDTH), pyg.InnerProductDecoder()
+
+    def forward(self, x: Tensor, edge_index: Tensor) -> Tensor:
+        return self.decoder(self.lin(x), edge_index)
 
 
 class Typed(nn.Module):
@@ -268,7 +291,7 @@ LAYERS: dict[str, tuple[Make, str]] = {
     "LGConv": (pyg.LGConv, ""),
     "RGCNConv": (partial(pyg.RGCNConv, WIDTH, 5, 3), "edge_index edge_type"),
     "HeteroConv": (Typed, ""),
-    "ChebConv, by PyG's code": (partial(pyg.ChebConv, WIDTH, 5, 2), ""),
+    "ChebConv": (partial(pyg.ChebConv, WIDTH, 5, 2), ""),
 }
 CHECKS = {name: Check(partial(layer, *case)) for name, case in LAYERS.items()}
 for _name, _make in (("GCNConv", GCN), ("GATv2Conv", GATV2)):
@@ -303,7 +326,15 @@ for _kind in ("GCN", "GATv2"):
     }
 for _name in ("GCNConv, weighted", "SAGEConv, max", "GATv2Conv, edge features", "RGCNConv"):
     CHECKS[f"rows, {_name}"] = Check(partial(divided, *LAYERS[_name]), ranks=2)
+_TRANSFORMER = partial(pyg.TransformerConv, WIDTH, 3, heads=4, edge_dim=2)
 CHECKS |= {
+    "messages, product": Check(partial(by_blocks, partial(pyg.TAGConv, WIDTH, 5), WEIGHTED)),
+    "messages, blocks": Check(partial(by_blocks, _TRANSFORMER, WITH_FEATURES)),
+    "messages, edges stored": Check(partial(by_blocks, edge_conv, "")),
+    "messages, divided edges": Check(
+        partial(by_blocks, _TRANSFORMER, WITH_FEATURES, check=divided), ranks=2
+    ),
+    "messages, edge_dot": Check(partial(layer, Scores, "")),
     "rows, partitioned": Check(partial(divided, GCN, "", is_partitioned=True), ranks=2),
     "rows, partitioned, dropout": Check(
         partial(dropout, partial(chain, "GATv2", dropout=0.4), is_partitioned=True), ranks=2

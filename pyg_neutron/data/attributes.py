@@ -20,6 +20,7 @@ from ..graph import Graph
 from ..graph.forms import check_ids, check_index, check_weight, is_matrix
 from ..kernels.digest import digest
 from ..tensor import NodeTensor, layout_of
+from ..tensor.node_view import NodeView
 
 Place = tuple[Any, str]  # A node or edge type, or `None`, and an attribute's name.
 _WHOLE = re.compile(r"mask|index|indices|idx|edge|adj|(^|_)(batch|ptr|id|face)$")
@@ -63,6 +64,17 @@ def divided_places(data: Data | HeteroData) -> set[Place]:
     }
 
 
+def batched_places(data: Data | HeteroData) -> dict[Place, int]:
+    """Features and labels of shape `[batch, ..., N, F]`, each with the axis of its nodes."""
+    return {
+        (_compat.type_of(store), key): x.dim() - 2
+        for store in data.node_stores
+        for key, x in store.items()
+        if key in ("x", "y") and type(x) is Tensor and x.layout == torch.strided and x.dim() > 2
+        if len(x) != store.num_nodes == x.size(-2)
+    }
+
+
 def check_graphs(data: Data | HeteroData) -> None:
     for store in data.edge_stores:
         edge_index = store.get("edge_index")
@@ -75,9 +87,17 @@ def check_graphs(data: Data | HeteroData) -> None:
                 if count is not None:
                     check_ids(ids, count)
         except (ValueError, IndexError) as error:
-            raise type(error)(
-                f"{name_of((_compat.type_of(store), 'edge_index'))}: {error}"
-            ) from None
+            name = name_of((_compat.type_of(store), "edge_index"))
+            hint = _batch_hint(data) if isinstance(error, IndexError) else ""
+            raise type(error)(f"{name}: {error}{hint}") from None
+
+
+def _batch_hint(data: Data | HeteroData) -> str:
+    """PyG counts the nodes by the first axis of `x`."""
+    for store in data.node_stores:
+        if isinstance(x := store.get("x"), Tensor) and x.dim() > 2 and "num_nodes" not in store:
+            return f". If 'x' of shape {list(x.shape)} is a batch, set num_nodes={x.size(-2)}"
+    return ""
 
 
 def sizes_of(data: Data | HeteroData, store: Any) -> Any:
@@ -110,7 +130,7 @@ def is_on_edges(name: str, shape: Sequence[int], edges: int | None) -> bool:
 
 def describe(value: Any) -> str:
     """Equal for equal values. Objects of other kinds are told apart by their type alone."""
-    if isinstance(value, NodeTensor):
+    if isinstance(value, NodeTensor | NodeView):
         return f"a NodeTensor of shape {list(value.shape)}"
     if isinstance(value, PlacedGraph) and not value._edited():
         return value._topology.fingerprint

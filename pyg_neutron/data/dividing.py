@@ -102,9 +102,9 @@ def divide(
             original = (originals or {}).get((kind, key), x)
             if partition is None and isinstance(original, NodeTensor) and x.requires_grad:
                 layouts[kind] = layout_of(x)  # Rows that learn cannot move.
-    layouts = {
-        kind: replace(rows, row_groups=row_groups, placement=None) for kind, rows in layouts.items()
-    }
+    for kind, rows in layouts.items():
+        rows = replace(rows, divides_indexing=rows.divides_indexing or divides_attributes)
+        layouts[kind] = replace(rows, row_groups=row_groups, placement=None)
     for (kind, key), x in attributes(out).items():
         if isinstance(x, NodeTensor) and kind in layouts and "edge" not in key:
             original, name = (originals or {}).get((kind, key), x), name_of((kind, key))

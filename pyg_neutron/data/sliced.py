@@ -6,6 +6,7 @@ import math
 import os
 import warnings
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -22,9 +23,19 @@ from ..engine.divided import DividedGraph
 from ..engine.transport import spread
 from ..kernels.memory import naming_the_budget
 from ..storage import Budget, parse_bytes
-from ..tensor import NodeTensor, facts_of, group_of, layout_of, local_of
+from ..tensor import NodeTensor, facts_of, group_of, history_of, layout_of, local_of
 from ..tensor.access import in_ranges
-from .attributes import Place, attributes, check_graphs, describe, divided_places, name_of, ranks_of
+from ..tensor.node_view import NodeView, on_axis
+from .attributes import (
+    Place,
+    attributes,
+    batched_places,
+    check_graphs,
+    describe,
+    divided_places,
+    name_of,
+    ranks_of,
+)
 from .budgeting import budget_of, with_budget
 from .dividing import divide
 from .partitions import Partition, owners_of
@@ -104,19 +115,23 @@ class FeatureSlicedData(_Stored, Data):
             if src is not None and group_of(*held).size > 1:
                 raise ValueError("This data is on all ranks already, so leave out 'src'")
             values, divided = _read(data, ranks) if src in (None, ranks.rank) else ({}, set())
+            batched = batched_places(data) if values and budget is None else {}
+            values |= {at: values[at].movedim(axis, 0) for at, axis in batched.items()}
+            divided |= set(batched)
             if src is None and ranks.size > 1:
                 places = sorted(values, key=name_of)
                 agreement.require({name_of(place): describe(values[place]) for place in places})
         originals = values if src is None else None
         if src is not None and ranks.size > 1:
             values = receive_from(src, values, divided, ranks)
+            batched = ranks.share_object(batched)[src]
         else:
             values = {
                 at: _own_rows(x, at, ranks) if at in divided else x for at, x in values.items()
             }
 
         for place, value in values.items():
-            if place[1] == "x" and ranks.size > 1 and not isinstance(value, NodeTensor):
+            if place[1] == "x" and ranks.size > 1 and not isinstance(value, NodeTensor | NodeView):
                 warnings.warn(
                     f"{name_of(place)} is not a dense tensor with a row for each node, so it stays "
                     "whole and every rank does all the work",
@@ -127,7 +142,8 @@ class FeatureSlicedData(_Stored, Data):
             values = attributes(_divided(cls._of(values), ranks, partition, originals))
         if budget is not None:
             values = attributes(with_budget(cls._of(values), budget))
-        return cls._of(_all_moved(values, device, ranks))
+        values = _all_moved(values, device, ranks)
+        return cls._of(values | {at: on_axis(values[at], axis) for at, axis in batched.items()})
 
     @classmethod
     def load(
@@ -241,6 +257,11 @@ def _divided(data: Any, group: Group, partition: Partition | None, originals: An
         return divide(data, group, group.size, partition, originals, divides_attributes=True)
     if partition is not None:  # One rank keeps everything, but bad input is still an error.
         owners_of(data, partition, group)
+    for store in data.stores:
+        for key, x in list(store.items()):
+            if isinstance(x, NodeTensor):
+                rows = replace(layout_of(x), divides_indexing=True)
+                store[key] = NodeTensor(local_of(x), rows, history_of(x))
     return data
 
 

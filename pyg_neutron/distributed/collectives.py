@@ -198,12 +198,7 @@ def send_rows(
 def move_rows(x: Tensor, old: Layout, new: Layout) -> Tensor:
     """From one division of the rows to another."""
     if old.positions is not None or new.positions is not None:
-        own = (
-            torch.arange(new.own.start, new.own.stop)
-            if new.positions is None
-            else new.positions.own
-        )
-        return fetch_rows(x, old, own.to(x.device))
+        return fetch_rows(x, old, new.own_ids(x.device))
 
     def overlaps(own: slice, layout: Layout) -> list[int]:
         ranges = pairwise(layout.bounds)

@@ -16,7 +16,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from . import failures
+from . import failures, notes
 from .ledger import NUMBERS, Ledger
 
 # What a rank sends in place of data. It is NaN in every floating-point type, and no arithmetic
@@ -73,6 +73,7 @@ class Group:
         """Starts an all-to-all of contiguous tensors. `send` and `receive` count elements."""
         blank = partial(Group._blank_trade, weakref.proxy(self), x.dtype, x.device, receive, send)
         self.ledger.before_collective(blank)
+        notes.traffic.sent += (sum(send) - send[self.rank]) * x.itemsize
         return Trade(self._trade(out, x, receive, send), self.ledger, out, receive)
 
     def _trade(
@@ -103,6 +104,7 @@ class Group:
         with self.ledger.exchange("a sum", *like[:2]):
             self.ledger.before_collective(lambda: ranks._all_reduce(_blank(*like)))
             self._all_reduce(wire)
+        notes.traffic.sent += 2 * x.nbytes * (self.size - 1) // self.size
         return x if wire is x else x.copy_(wire)
 
     def _all_reduce(self, x: Tensor) -> None:
@@ -120,6 +122,7 @@ class Group:
             like = (wire.numel(), wire.dtype, wire.device)
             self.ledger.before_collective(lambda: ranks._broadcast(_blank(*like), src))
             self._broadcast(wire, src)
+            notes.traffic.sent += x.nbytes * (self.size - 1) * (src == self.rank)
             if wire is not x:
                 x.copy_(wire)
         return x

@@ -22,7 +22,6 @@ class RowIds:
 
     fingerprint: int  # It is equal on all ranks, and stands for all their positions.
     own: Tensor = field(compare=False, repr=False)  # Ascending, and on the CPU.
-    are_edges: bool = False
     derived: dict[object, Any] = field(default_factory=dict, compare=False, repr=False)
 
 
@@ -45,6 +44,10 @@ class Layout:
     ids: Tensor | None = field(default=None, compare=False, repr=False)
     row_groups: int = field(default=1, compare=False)  # Into how many shards graphs are cut.
     positions: RowIds | None = None
+    # Under `divide_edges=True`, `x[index]` is divided too, with a row for each entry of the index.
+    divides_indexing: bool = field(default=False, compare=False, repr=False)
+    # If the rows are edges, or entries of an index, the layouts of the nodes that they name.
+    ends: tuple[Layout, ...] = field(default=(), compare=False, repr=False)
 
     def __post_init__(self) -> None:
         if self.ids is not None and len(self.ids) != self.total:  # These are other rows.
@@ -62,7 +65,13 @@ class Layout:
     def rows(self, total: int) -> Layout:
         """Another number of rows, over the ranks that hold rows."""
         among = self.placement.holders if self.placement else None
-        return replace(self, counts=Layout.even(self.group, total, among).counts, positions=None)
+        counts = Layout.even(self.group, total, among).counts
+        return replace(self, counts=counts, positions=None, ends=())
+
+    def selected(self, counts: tuple[int, ...], positions: RowIds | None = None) -> Layout:
+        """For some of these rows, which stay where they are."""
+        kind = {"divides_indexing": self.divides_indexing, "ends": self.ends}
+        return Layout(self.group, counts, positions=positions, **kind)  # type: ignore[arg-type]
 
     @property
     def signature(self) -> tuple[object, ...]:
@@ -77,6 +86,11 @@ class Layout:
             with torch.inference_mode(False):
                 self.positions.derived[device] = self.positions.own.to(device)
         return self.positions.derived[device]
+
+    def own_ids(self, device: torch.device) -> Tensor:
+        """The positions of this rank's rows."""
+        own = self.index(device)
+        return own if isinstance(own, Tensor) else torch.arange(own.start, own.stop, device=device)
 
     @cached_property
     def bounds(self) -> list[int]:
@@ -109,7 +123,7 @@ class Layout:
         positions = self.positions
         if positions is not None:
             fingerprint = hash_of((positions.fingerprint, factor))
-            positions = RowIds(fingerprint, spread(positions.own), positions.are_edges)
+            positions = RowIds(fingerprint, spread(positions.own))
         counts = tuple(count * factor for count in self.counts)
         ids = None if self.ids is None else spread(self.ids)
         return replace(self, counts=counts, ids=ids, positions=positions)

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -10,6 +13,7 @@ from ..distributed import Layout, collectives
 from ..distributed.agreement import Agreement
 from ..distributed.placement import Placement
 from ..kernels import memory
+from ..tensor import NodeTensor
 from .placed import Blank, PlacedGraph
 from .shards import Cut, EdgeList, Shard, in_slots
 
@@ -66,6 +70,33 @@ class DividedGraph(PlacedGraph):
         edges = self.stored.own_edges()
         ends = torch.stack([edges.source, edges.target], 1).int()
         return collectives.gather(ends, self.stored.edge_layout()).t().contiguous()
+
+    def _row(self, at: int) -> NodeTensor:
+        """`edge_index[at]`, with each id on the rank of its edge."""
+        shard = self.stored
+        ends = shard.derive("own ends", lambda: torch.stack(shard.own_edges()[:2]).int())
+        return NodeTensor(ends[at].long(), shard.edge_layout(), at % 2)
+
+    @classmethod
+    def __torch_function__(
+        cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        graph = args[0] if args else None
+        if isinstance(graph, DividedGraph) and graph.stored.cut.targets.divides_indexing:
+            index = args[1] if func is Tensor.__getitem__ else None
+            if isinstance(index, tuple) and len(index) == 2 and index[1] is not None:
+                is_all = index[1] is Ellipsis or (
+                    type(index[1]) is slice and index[1] == slice(None)
+                )
+                index = index[0] if is_all else None
+            if type(index) is int and -2 <= index < 2 and not graph._edited():
+                return graph._row(index)
+            unbinds = (
+                func in (Tensor.unbind, torch.unbind) and args[1:] in ((), (0,)) and not kwargs
+            )
+            if unbinds and not graph._edited():
+                return graph._row(0), graph._row(1)
+        return super().__torch_function__(func, types, args, kwargs)
 
     def shard(self, cut: Cut) -> Shard:
         if cut not in self._shards:

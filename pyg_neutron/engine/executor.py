@@ -27,7 +27,7 @@ from ..tensor.rules.local import row_wise
 from . import modules, reuse, rewrites
 from .blocks import Blocks, Segment, Values, sample_after, sample_of
 from .chain import Chain
-from .inputs import LayerGraph, Operand
+from .inputs import LayerGraph, Operand, refuse_deferred
 from .pipeline import Pending, Task, stages_of, tasks_of, workers_of
 from .schedule import Schedule
 from .spills import Spills
@@ -56,6 +56,7 @@ class Executor:
 
     def __init__(self, values: Values, outline: Outline | None = None) -> None:
         self.values, self.outline = values, outline
+        refuse_deferred(values.values())
         self.fresh: set[str] = set()  # Values that nothing else refers to, not even backward.
         self.pending: list[Pending] = []
         self.samples: Values = {}  # Of the values that pending steps read or make.

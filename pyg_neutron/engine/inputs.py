@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -42,6 +43,23 @@ class Operand(NamedTuple):
     sample: Tensor  # It has the type and the width, but perhaps no rows.
 
 
+class Untraceable(BaseException):
+    """Makes a call of `propagate` start again, as PyG's code on whole tensors.
+
+    All ranks raise it together. It is no `Exception`, so that the user's code does not catch it.
+    """
+
+    def __init__(self, reason: str, lasts: bool = True) -> None:
+        super().__init__(reason)
+        self.reason, self.lasts = reason, lasts  # Whether later calls need not try.
+
+
+def refuse_deferred(values: Iterable[object]) -> None:
+    """Kernels cannot read the tensors inside a message function."""
+    if any(hasattr(x, "precedes_node_tensors") for x in values):
+        raise Untraceable("another graph operation inside the message")
+
+
 def chunks_for(settings: ChunkedPropagator, nbytes: int, ranks: int) -> int:
     return settings.num_chunks or (1 if nbytes < SMALL * ranks else CHUNKS)
 
@@ -75,6 +93,7 @@ class LayerGraph:
     ignores_values: bool = False  # Whether a sparse matrix counts as unweighted.
     # Whether all ranks propagate even under a placement, since all will return the edges.
     on_all_ranks: bool = False
+    by_targets: bool = False  # Whether several ranks divide the edges under any strategy.
 
     def bind(self, x: Operand, x_dst: Operand | None) -> None:
         self.x, self.x_dst = x, x_dst
@@ -101,6 +120,7 @@ class LayerGraph:
             if x.dtype not in kernels.FLOATS and not self.takes_ids:
                 raise ValueError(f"{self.name} needs floating-point features (got {x.dtype})")
             edges, is_divided = self._read(graph), divides_edges(graph, *self.layouts)
+            is_divided = is_divided or (self.by_targets and group.size > 1)
             if edges.topology.device != x.device:
                 raise ValueError(f"The graph is on {edges.topology.device}, 'x' on {x.device}")
             weight = edges.weight

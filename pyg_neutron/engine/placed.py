@@ -22,6 +22,7 @@ from ..graph.forms import Size, read_index
 from ..graph.graph import RIM
 from ..graph.stamp import stamp
 from ..graph.topology import CSR
+from ..tensor.node_view import NodeView
 
 
 class Blank(Topology):
@@ -175,5 +176,7 @@ class PlacedGraph(Graph):
 
 
 def unplaced(value: Any) -> Any:
-    """For code in which one rank reads a graph on its own. Every rank must call this."""
+    """For code in which one rank reads an attribute on its own. Every rank must call this."""
+    if isinstance(value, NodeView):
+        return value.rows.full().movedim(0, value.axis)
     return value.restored() if isinstance(value, PlacedGraph) else value

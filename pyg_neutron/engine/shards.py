@@ -10,6 +10,7 @@ numbers the group's own nodes first, and then the *halo*: the other sources that
 from __future__ import annotations
 
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -224,10 +225,19 @@ class Shard(Topology):
 
     def edge_layout(self) -> Layout:
         """That of a tensor with a row for each edge, on the rank of its target."""
-        own = self.own_edges().positions.long().cpu()
-        counts = tuple(count for (count,) in self.group.share(len(own)))
-        positions = RowIds(self._edges_fingerprint, own, are_edges=True)
-        return Layout(self.group, counts, positions=positions)
+
+        def compute() -> Layout:
+            own, ends = self.own_positions(), (self.cut.targets, self.cut.sources)
+            counts = tuple(count for (count,) in self.group.share(len(own)))
+            rows = self.cut.targets.selected(counts, RowIds(self._edges_fingerprint, own))
+            return replace(rows, ends=ends)
+
+        return self.derive("edge layout", compute)
+
+    def own_positions(self) -> Tensor:
+        """Those of `own_edges`, on the CPU."""
+        own, target = self._own_targets, self._ends()[1]
+        return self.positions[((target >= own.start) & (target < own.stop)).cpu()].long().sort()[0]
 
     def of_edges(self, name: str, values: Tensor) -> Tensor:
         """Constant values give the same tensor at each call, so what is derived from it lasts."""

@@ -38,6 +38,11 @@ def preparing() -> Iterator[None]:
         yield
 
 
+def is_out_of_memory(error: BaseException) -> bool:
+    """torch has a class of its own for that only on a GPU."""
+    return isinstance(error, torch.OutOfMemoryError) or "allocate memory" in str(error)
+
+
 def are_aliases(a: Tensor, b: Tensor) -> bool:
     """Whether two tensors have one storage, even an empty one."""
     with _compat.DisableTorchFunctionSubclass():

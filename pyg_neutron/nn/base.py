@@ -13,6 +13,7 @@ from torch_geometric.nn import MessagePassing, aggr
 from torch_geometric.typing import Adj, Size
 
 from .. import _compat
+from ..distributed import notes
 from ..engine import ChunkedPropagator
 from ..engine.executor import Executor
 from ..engine.inputs import LayerGraph
@@ -20,8 +21,11 @@ from ..engine.steps import CallModule, Step
 from ..kernels import readings
 from ..kernels.eager import eager
 from ..tensor import NodeTensor, layout_like, layout_of, local_of
+from ..tensor.node_view import NodeView
+from ..tensor.parameters import advise_on_tables
 from ..tensor.rules.call import leaves
-from . import fallback
+from . import fallback, watching
+from .passing import is_generated, overrides, reach
 
 FEW_ROWS = 1 << 14
 SWAPS: dict[type, type] = {}  # From a PyG layer to ours.
@@ -83,6 +87,9 @@ class TPLayer(MessagePassing):
 
     def _execute(self, steps: Sequence[Step], x: Any, **others: Tensor) -> Tensor:
         source, target = as_pair(x)
+        notes.note(notes.FUSED)
+        if not isinstance(source, NodeTensor):
+            advise_on_tables(self, [source])
         values = {"x": source, **others}
         if target is not None and target is not source:
             values["x_dst"] = target
@@ -102,7 +109,11 @@ class TPLayer(MessagePassing):
             if step in self.__dict__ or getattr(type(self), step) is not getattr(self._pyg, step):
                 return f"its own '{step}'"
         subclasses = type(self).__mro__[: type(self).__mro__.index(TPLayer)]
-        if any(_defines_propagate(holder) for holder in (self, *subclasses)):
+        written = [vars(kind).get("propagate", MessagePassing.propagate) for kind in subclasses]
+        is_stock = all(
+            f is MessagePassing.propagate or is_generated(f, "propagate") for f in written
+        )
+        if not is_stock or overrides(self, "propagate"):
             return "its own 'propagate'"
         if self.explain:
             return "an explanation in progress"
@@ -118,14 +129,26 @@ class TPLayer(MessagePassing):
             return "a pair of features with flow='target_to_source'"
         for side in leaves(x):
             own = local_of(side)
+            if isinstance(side, NodeView):
+                return f"features whose nodes lie along axis {side.axis}"
             is_other = isinstance(own, Tensor) and (own.dim() != 2 or self.node_dim not in (0, -2))
             if is_other and own.is_floating_point():
                 return f"features of shape {list(side.shape)} with node_dim={self.node_dim}"
         return None
 
     def _with_pyg(self, reason: str, *args: Any) -> Any:
-        run = partial(self._pyg.forward, self, *fallback.gather_for(self, reason, args))
-        return fallback.finish(self, args, run, run())
+        """PyG's own `forward`, whose `propagate` is divided like that of any other layer."""
+        reach(self)
+        if _compat.is_transforming() or self.explain or _compat.has_message_hooks(self):
+            run = partial(self._pyg.forward, self, *fallback.gather_for(self, reason, args))
+        else:
+            run = partial(self._pyg.forward, self, *args)
+        watching.enter(self)
+        try:
+            result = run()
+        finally:
+            watching.leave(self)
+        return watching.finished(self, args, run, result)
 
 
 def _reading_once(forward: Callable[..., Any]) -> Callable[..., Any]:
@@ -147,21 +170,13 @@ def _first_rows(value: Any) -> Any:
     return local_of(x) if isinstance(x, Tensor) else None
 
 
-def _defines_propagate(holder: Any) -> bool:
-    """PyG puts a generated `propagate` on every class, and a bound original on some modules."""
-    found = vars(holder).get("propagate")
-    function = getattr(found, "__func__", found)
-    generated = getattr(function, "__module__", "").endswith("_propagate")
-    return found is not None and not generated and function is not MessagePassing.propagate
-
-
 def swap_layers(model: Module, watches: bool = True) -> None:
     """Only PyG's own classes are swapped: a subclass may have changed anything."""
     for module in model.modules():
         if type(module) in SWAPS:
             module.__class__ = SWAPS[type(module)]
         elif watches and isinstance(module, MessagePassing) and not isinstance(module, TPLayer):
-            fallback.watch(module)
+            watching.watch(module)
 
 
 def as_pair(x: Any) -> tuple[Any, Any]:

@@ -14,6 +14,7 @@ from ..distributed import Group, Layout
 from ..distributed.placement import Placement
 from ..tensor import NodeTensor, layout_of
 from ..tensor.access import move_in_place
+from ..tensor.rules.lookups import rows_named
 
 
 class NodeEmbedding(torch.nn.Module):
@@ -42,8 +43,14 @@ class NodeEmbedding(torch.nn.Module):
         with torch.no_grad():
             self.weight.normal_()
 
-    def forward(self) -> Tensor:
-        return self.weight
+    def forward(self, ids: Tensor | None = None) -> Tensor:
+        """The whole table or, as from a `torch.nn.Embedding`, the rows of these `ids`."""
+        if ids is None:
+            return self.weight
+        if not isinstance(ids, Tensor) or ids.dtype not in (torch.int32, torch.int64):
+            found = ids.dtype if isinstance(ids, Tensor) else type(ids).__name__
+            raise TypeError(f"NodeEmbedding takes a tensor of int64 or int32 ids (got {found})")
+        return rows_named(self.weight, ids)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """A pickle holds the whole table, which the ranks that load it divide again."""

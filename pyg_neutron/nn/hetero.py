@@ -1,4 +1,4 @@
-"""Layers for graphs with several types of edge: `TPRGCNConv` and `TPHeteroConv`."""
+"""Layers for graphs with several types of edge or node."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch_geometric.nn import HeteroConv, RGCNConv
+from torch_geometric.nn import HeteroConv, HeteroLinear, RGCNConv
 from torch_geometric.typing import Adj, SparseTensor
 
 from ..distributed.agreement import Agreement
@@ -19,11 +19,13 @@ from ..engine.sums import Sum
 from ..graph import Operator
 from ..graph.relations import check_range, check_types, relation_operator
 from ..storage.linear import linear
-from ..tensor import local_of
+from ..tensor import NodeTensor, local_of
+from ..tensor.rules.local import row_wise
 from .base import SWAPS, TPLayer, as_pair
 
-# Relations are transformed and propagated together, up to this many elements of messages.
-MESSAGES = 1 << 26
+# Relations are transformed and propagated together, as many as make a message for every other
+# edge, but within these numbers of elements.
+FEW_MESSAGES, MESSAGES = 1 << 20, 1 << 26
 
 
 class TPRGCNConv(TPLayer, RGCNConv, replaces=RGCNConv):
@@ -94,7 +96,9 @@ class TPRGCNConv(TPLayer, RGCNConv, replaces=RGCNConv):
 
         steps: list[Step] = []
         weights = (self.weight,) if self.comp is None else (self.weight, self.comp)
-        count = max(1, MESSAGES // max(1, len(as_pair(x)[0]) * self.out_channels))
+        edges = edge_type.numel() if isinstance(edge_type, Tensor) else 0
+        elements = min(MESSAGES, max(FEW_MESSAGES, edges * self.out_channels // 2))
+        count = max(1, elements // max(1, len(as_pair(x)[0]) * self.out_channels))
         for first in range(0, self.num_relations, count):
             relations, name = range(self.num_relations)[first:][:count], f"sum {first}"
             reduction = Sum(graph, partial(matrix, relations), relations=len(relations))
@@ -158,4 +162,28 @@ class TPHeteroConv(HeteroConv):
         return out[0] if isinstance(out, tuple) else out
 
 
-SWAPS[HeteroConv] = TPHeteroConv
+class TPHeteroLinear(HeteroLinear):
+    """PyG's `HeteroLinear`, as in HGT and HEAT, with each rank sorting its own rows by type."""
+
+    def forward(self, x: Tensor, type_vec: Tensor) -> Tensor:
+        is_divided = isinstance(x, NodeTensor) and x.dim() == 2 and len(x) > 0
+        if not (is_divided and type_vec.shape == x.shape[:1] and self._has_valid(type_vec)):
+            return super().forward(x, type_vec)
+        return row_wise(_by_type, [x, type_vec], self.weight, self.bias)
+
+    def _has_valid(self, type_vec: Tensor) -> bool:
+        """Otherwise PyG's code decides what they mean."""
+        if not 0 <= int(type_vec.min()) <= int(type_vec.max()) < self.num_types:
+            return False
+        return not self.is_sorted or bool((type_vec[1:] >= type_vec[:-1]).all())
+
+
+def _by_type(x: Tensor, types: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    order = types.argsort(stable=True)
+    parts = x[order].split(torch.bincount(types, minlength=len(weight)).tolist())
+    out = torch.cat([part @ matrix for part, matrix in zip(parts, weight, strict=True)])
+    out = out[order.argsort()]
+    return out if bias is None else out + bias[types]
+
+
+SWAPS.update({HeteroConv: TPHeteroConv, HeteroLinear: TPHeteroLinear})

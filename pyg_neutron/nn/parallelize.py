@@ -35,8 +35,9 @@ def parallelize(model: M, plan: PlanLike | None = None, *, group: ProcessGroup |
 
     PyG's layers become their `TP*` forms, every rank gets rank 0's parameters and buffers, and
     each backward ends by averaging the parameters' gradients over the ranks. `Parameter`
-    objects, attribute paths and `state_dict` keys stay as they were. A subclass of a PyG layer
-    is left as it is. Every rank must call this; under torchrun it joins the process group.
+    objects, attribute paths and `state_dict` keys stay as they were. Any other
+    `MessagePassing` layer keeps its class, and its messages are divided. Every rank must call
+    this; under torchrun it joins the process group.
 
     Args:
         model: The model. Several modules go in as a `torch.nn.ModuleList`.

@@ -169,16 +169,19 @@ class _Spmm(torch.autograd.Function):
                 for side, scale in ((grad, operator.row_scale), (x, operator.col_scale))
             )
             if needs_values:
-                grad_values = _Sddmm.apply(left, right, operator)
+                grad_values = sddmm(operator, left, right)
             if needs_diagonal:
                 loops = len(operator.diagonal)
                 grad_diagonal = (left[:loops] * right[:loops]).sum(1)
         return grad_x, grad_values, grad_diagonal, None, None
 
 
-class _Sddmm(torch.autograd.Function):
+def sddmm(operator: Operator, left: Tensor, right: Tensor) -> Tensor:
     """`left[i] @ right[j]` for each edge `j -> i`, in the edges' order."""
+    return _Sddmm.apply(left, right, operator)
 
+
+class _Sddmm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, left: Tensor, right: Tensor, operator: Operator) -> Tensor:
         ctx.operator = operator

@@ -169,13 +169,22 @@ def _dropout(x: Tensor, row: int, p: float) -> Tensor:
     return F.dropout(x, p) if len(x) else x
 
 
-def gathered(recorder: Recorder, layer: Module, run: Any, *args: Any, **kwargs: Any) -> Any:
-    """Stands in for PyG's own code, which every rank runs on whole tensors."""
-    recorder.repeated.add(type(layer).__name__)
-    with recorder.setting("gathered"):
-        out = run(layer, *args, **kwargs)
-    rows = [x for x in tensors_in(args, kwargs) if recorder.is_divided(x)]
-    if not rows or not isinstance(out, Tensor):
+def by_blocks(recorder: Recorder, layer: Module, name: str, *args: Any, **kwargs: Any) -> Any:
+    """Stands in for a layer's `propagate` or `edge_updater`. At most, all sources' rows travel."""
+    recorder.own_code.add(type(layer).__name__)
+    recorder.message_work.clear()
+    with recorder.setting("in_message"), torch.no_grad():
+        out = getattr(type(layer), name)(layer, *args, **kwargs)
+    inputs = [x for x in tensors_in(kwargs) if x.is_floating_point()]
+    if not inputs or not isinstance(out, Tensor):
         return out
-    work = {"gathered": out.nbytes + sum(x.nbytes for x in rows)}
-    return recorder.task(out.shape, lambda _: work, out, *rows)
+    kept = [recorder.save(x) for x in inputs]  # They stay alive until backward.
+    inputs += layer.parameters()
+    fetched = sum(x.nbytes for x in {id(x): x for x in inputs}.values() if recorder.is_divided(x))
+    work = dict(recorder.message_work)
+
+    def run(is_backward: bool, kept: object = kept) -> dict[str, Any]:
+        passes = 3 if is_backward else 1  # Backward repeats forward, and has twice its work.
+        return {"gathered": fetched, **{key: passes * amount for key, amount in work.items()}}
+
+    return recorder.task(out.shape, run, *inputs)

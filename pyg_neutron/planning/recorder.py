@@ -108,7 +108,9 @@ class Recorder(_compat.TorchDispatchMode):
         super().__init__()
         self.placement, self.reuses = placement, reuses  # A budget keeps no result in memory.
         self.dropped: list[weakref.ref[Tensor]] = []
-        self.repeated: set[str] = set()  # The layers whose work every rank does in full.
+        self.own_code: set[str] = set()  # The layers that run their own message function.
+        self.in_message = False
+        self.message_work = Counter[str]()  # That of the message in progress, for all edges.
         self.steps, self.counts = list[Record](), set[int]()
         self.rows, self.whole = Counter[TGroup](), 0
         self.divided: dict[int, bool] = {}
@@ -116,7 +118,7 @@ class Recorder(_compat.TorchDispatchMode):
         self.graphs: dict[int, int] = {}
         self.passing: set[int] = set()
         self.stage: TGroup = None
-        self.gathered = self.by_blocks = False
+        self.by_blocks = False
 
     @contextmanager
     def setting(self, name: str) -> Iterator[None]:
@@ -172,13 +174,16 @@ class Recorder(_compat.TorchDispatchMode):
         has_work = inputs and outputs and outputs[0].is_meta and not func.is_view
         if not has_work or _is_sample(inputs):
             return out
-        divides = self.is_divided(inputs) and not self.gathered
+        flops = 2 * out.numel() * args[-1].size(-2) if func.overloadpacket in PRODUCTS else 0
+        moved = sum(min(x.nbytes, x.untyped_storage().nbytes()) for x in inputs + outputs)
+        if self.in_message:
+            self.message_work.update(flops=flops, moved=moved)
+            return out
+        divides = self.is_divided(inputs)
         made = sum(x.nbytes for x in outputs if id(x.untyped_storage()) not in self.divided)
         for x in outputs:
             rows = divides and x.dim() > 0 and len(x) in self.counts
             self.hold(x, rows, counted=not (rows and self.by_blocks))
-        flops = 2 * out.numel() * args[-1].size(-2) if func.overloadpacket in PRODUCTS else 0
-        moved = sum(min(x.nbytes, x.untyped_storage().nbytes()) for x in inputs + outputs)
         self.note(divides, flops=flops, moved=moved, made=made)
         return out
 

@@ -27,9 +27,10 @@ from ..graph import Graph
 from ..graph.forms import is_matrix
 from ..nn.base import TPLayer, swap_layers
 from ..nn.decoupled import DecoupledSequential
+from ..nn.passing import Passing
 from ..tensor import NodeTensor
 from ..tensor.parameters import _MEMBER
-from .pricing import Pricing, gathered
+from .pricing import Pricing, by_blocks
 from .recorder import Record, Recorder, Shortcuts, Sparse, tensors_in
 
 SIZES = ("num_nodes", "num_edges", "num_features")
@@ -129,7 +130,7 @@ def _record(work: Workload, model: Any, data: Any, call: Any, recorder: Recorder
         loss, work.forward = _loss(outs[0], share, recorder), len(recorder.steps)
         loss.backward()
     tasks = [step.sparse for step in recorder.steps if step.sparse]
-    streams = all(task.is_sum and task.relations == 1 for task in tasks) and not recorder.repeated
+    streams = all(task.is_sum and task.relations == 1 for task in tasks) and not recorder.own_code
     if isinstance(model, DecoupledSequential) and tasks and streams:
         work.result = outs[0].nbytes
     held = [p for p in model.parameters() if not is_lazy(p)]
@@ -143,11 +144,10 @@ def _record(work: Workload, model: Any, data: Any, call: Any, recorder: Recorder
             # Only the loss's nodes have a gradient at first.
             step, share = step._replace(sparse=step.sparse._replace(nonzero=share)), 1.0
         steps.append(step._replace(whole=step.whole + 2 * work.parameters))
-    if recorder.repeated:
-        work.notes.append(
-            f"Every rank does all the work of {', '.join(sorted(recorder.repeated))}."
-        )
-    work.suits_division = not (recorder.repeated or rows) and all(map(_suits_division, tasks))
+    if recorder.own_code:
+        layers = ", ".join(sorted(recorder.own_code))
+        work.notes.append(f"The messages of {layers} are priced as blocks, which is a rough guess.")
+    work.suits_division = not (recorder.own_code or rows) and all(map(_suits_division, tasks))
     return steps
 
 
@@ -227,14 +227,23 @@ def _meta_model(model: Module, recorder: Recorder) -> Module:
         if isinstance(module, TPLayer | DecoupledSequential):
             own_attributes["_executor"] = partial(Pricing, recorder)
         if isinstance(module, TPLayer):
-            own_attributes["_with_pyg"] = partial(_with_pyg, recorder, module)
-        elif isinstance(module, MessagePassing):
-            own_attributes["forward"] = partial(gathered, recorder, module, type(module).forward)
+            own_attributes["_with_pyg"] = partial(_with_pyg, module)
+        for name in ("propagate", "edge_updater") if isinstance(module, MessagePassing) else ():
+            own_attributes[name] = _Priced(module, name, recorder)
     return model
 
 
-def _with_pyg(recorder: Recorder, layer: TPLayer, reason: str, *arguments: Any) -> Any:
-    return gathered(recorder, layer, layer._pyg.forward, *arguments)
+class _Priced(Passing):
+    def __init__(self, layer: MessagePassing, name: str, recorder: Recorder) -> None:
+        super().__init__(layer, name, inner=None)
+        self.recorder = recorder
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return by_blocks(self.recorder, self.layer, self.name, *args, **kwargs)
+
+
+def _with_pyg(layer: TPLayer, reason: str, *arguments: Any) -> Any:
+    return layer._pyg.forward(layer, *arguments)
 
 
 def _initializes(hook: Any) -> bool:

@@ -190,6 +190,8 @@ class NodeTensor(Tensor):
     def __torch_function__(
         cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
+        if len(types) > 1 and any(hasattr(kind, "precedes_node_tensors") for kind in types):
+            return NotImplemented
         return cls._dispatch(func, args, kwargs or {})
 
     @classmethod

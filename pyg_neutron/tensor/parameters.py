@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 import weakref
 from collections.abc import Iterable, Sequence
 from functools import cache
@@ -22,6 +23,7 @@ from ..distributed.group import Group
 from ..kernels.digest import digests
 from .node_tensor import NodeTensor
 
+LARGE_TABLE = 1 << 20  # Bytes.
 _MEMBER = "_neutron_member"
 _owners = WeakIdKeyDictionary()  # From a parameter to a weak reference to its `Replicas`.
 _hooked = WeakIdKeyDictionary()
@@ -32,6 +34,7 @@ class Replicas:
 
     def __init__(self, group: Group) -> None:
         self.group = group
+        self.has_advised = False
         self.tables: list[dict[str, Any]] = []
         self.statistics: list[dict[str, Any]] = []
         self.module_hooks: list[dict[int, Any]] = []  # The modules' tables of backward hooks.
@@ -280,6 +283,27 @@ def _behind(tensors: Sequence[Tensor]) -> list[Tensor]:
             if _is_whole(leaf := getattr(node, "variable", None)):
                 found[id(leaf)] = node.variable
     return list(found.values())
+
+
+def advise_on_tables(layer: Module, features: Sequence[Tensor]) -> None:
+    """For a layer on plain tensors. It looks once at where they come from."""
+    replicas = _replicas_of(layer)
+    if replicas is None or replicas.group.size == 1 or "_saw_plain" in vars(layer):
+        return
+    if replicas.has_advised or not any(x.requires_grad for x in features):
+        return
+    vars(layer)["_saw_plain"] = True
+    counts = {len(x) for x in features}
+    for table in _behind(features):
+        if table.dim() == 2 and len(table) in counts and table.nbytes >= LARGE_TABLE:
+            replicas.has_advised = True
+            warnings.warn(
+                f"{type(layer).__name__} is fed by a plain table of shape {list(table.shape)}, so "
+                "every rank repeats all the work. A pyg_neutron.NodeEmbedding in its place would "
+                "divide the table and the layers",
+                stacklevel=2,
+            )
+            return
 
 
 def reconcile(name: str, tensors: Sequence[Tensor], group: Group) -> bool:

@@ -252,5 +252,4 @@ def test_bad_input():
         conv(x, data.edge_index, data.edge_weight + rank())
     with pytest.raises(ValueError, match="without 'edge_dim'"):
         pn.TPGATv2Conv(5, 3)(x, data.edge_index, data.edge_weight)
-    with pytest.warns(UserWarning, match="TPGATConv cannot divide.*aggr='max'"):
-        compare_with_pyg(GATConv(5, 3, aggr="max").double(), data.x, data.edge_index)
+    compare_with_pyg(GATConv(5, 3, aggr="max").double(), data.x, data.edge_index)

@@ -257,13 +257,13 @@ def test_plain_tensors_never_communicate():
 
 @pytest.mark.ranks(1, 2)
 @pytest.mark.parametrize("options", [{"aggr": "max"}, {"aggr": "mean"}, {"aggr": "softmax"}])
-def test_other_aggregations_run_pyg_s_code(options):
+def test_other_aggregations_run_by_blocks(options):
     data = random_data()
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         ours = compare_with_pyg(gcn(5, 3, **options), data.x, data.edge_index, data.edge_weight)
         ours(divide(data.x), data.edge_index)
-    assert sum("aggr=" in str(warning.message) for warning in caught) == (size() > 1)
+    assert not caught
 
 
 @pytest.mark.ranks(2)

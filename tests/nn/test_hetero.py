@@ -9,8 +9,8 @@ from torch_geometric import nn as pyg
 from torch_geometric.data import HeteroData
 
 import pyg_neutron as pn
+from pyg_neutron.distributed import notes
 from pyg_neutron.nn import hetero
-from pyg_neutron.tensor.rules import gathering
 
 from support import (
     DOUBLE,
@@ -89,8 +89,8 @@ def hetero_data():
 def assert_same_on_hetero_data(model, data):
     expected = model(data.x_dict, data.edge_index_dict)
     sliced, ours = pn.FeatureSlicedData.from_data(data), pn.parallelize(copy.deepcopy(model))
-    gathering._warned.clear()
-    with mock.patch.object(gathering, "LARGE_GATHER", 0), warnings.catch_warnings():
+    notes._warned.clear()
+    with mock.patch.object(notes, "LARGE_GATHER", 0), warnings.catch_warnings():
         warnings.filterwarnings("error", ".* gathers|.*cannot divide")
         actual = ours(sliced.x_dict, sliced.edge_index_dict)
     assert list(actual) == list(expected)

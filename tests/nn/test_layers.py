@@ -14,7 +14,7 @@ from torch_geometric import nn as pyg
 from torch_geometric.data import Data
 
 import pyg_neutron as pn
-from pyg_neutron.tensor.rules import gathering
+from pyg_neutron.distributed import notes
 
 from support import (
     DOUBLE,
@@ -210,8 +210,8 @@ def test_ready_made_models(name):
         ("layer_norm", "last"),
     ]:
         model = randomized(getattr(pyg, name)(5, 6, 3, 4, norm=norm, jk=jk, **options))
-        gathering._warned.clear()
-        with mock.patch.object(gathering, "LARGE_GATHER", 23 * 8 * 4), warnings.catch_warnings():
+        notes._warned.clear()
+        with mock.patch.object(notes, "LARGE_GATHER", 23 * 8 * 4), warnings.catch_warnings():
             if norm in (None, "batch_norm", "layer_norm"):
                 warnings.filterwarnings("error", ".* gathers|.*cannot divide")
             ours = compare_with_pyg(model, data.x, data.edge_index)
@@ -243,7 +243,7 @@ def test_a_layer_without_a_tp_form():
         torch.manual_seed(rank())
         ours.reset_parameters()
         assert_same(ours(divide(data.x), data.edge_index), ours(data.x, data.edge_index))
-    assert ["TransformerConv cannot divide" in str(w.message) for w in caught] == [True]
+    assert not caught
     with pytest.raises(ValueError, match="differ in the graph"):
         ours(divide(data.x), data.edge_index[:, rank() :])
     torch.manual_seed(0)
@@ -293,12 +293,13 @@ def test_torch_func_and_tracing_use_pyg_s_code():
 
 
 @pytest.mark.ranks(2)
-def test_an_aggregation_that_cannot_be_divided_warns_once():
+def test_a_layer_that_cannot_be_divided_warns_once():
     data, conv = random_data(), pyg.SAGEConv(5, 3, ["mean", "std"]).double()
+    conv.register_message_forward_hook(lambda *call: None)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         compare_with_pyg(conv, data.x, data.edge_index)(divide(data.x), data.edge_index)
-    assert ["TPSAGEConv" in str(w.message) and "'std'" in str(w.message) for w in caught] == [True]
+    assert ["TPSAGEConv" in str(w.message) and "hooks" in str(w.message) for w in caught] == [True]
 
 
 @pytest.mark.parametrize("name", [name for name in pn.__all__ if name.startswith("TP")])

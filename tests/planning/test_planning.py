@@ -70,7 +70,7 @@ def test_free_form_and_lazy_models_are_followed():
     assert widths(Free(), random_data()) == ([8, 3, 3], "")
     assert widths(chain(5, 7, 7, 3).double(), random_data()) == ([3], "")
     found, notes = widths(Two(pyg.ChebConv(5, 4, 2), pyg.GCNConv(4, 9)).double(), random_data())
-    assert found == [4] and "all the work of ChebConv" in notes
+    assert found == [4] and "messages of ChebConv" in notes
 
 
 def test_heterogeneous_models_are_followed():

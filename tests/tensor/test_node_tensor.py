@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 from torch_geometric.data import Data
 
 import pyg_neutron as pn
-from pyg_neutron.tensor.rules import gathering
+from pyg_neutron.distributed import notes
 
 from support import DOUBLE, assert_same, divide, rank, size, traffic, whole
 
@@ -70,7 +70,7 @@ def test_inference_mode():
 
 @pytest.mark.ranks(2)
 def test_a_large_gather_warns_once():
-    gathering._warned.clear()
+    notes._warned.clear()
     x = divide(torch.zeros(300_000, 4))
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")

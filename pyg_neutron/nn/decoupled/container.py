@@ -11,6 +11,7 @@ from torch.nn import Module, Sequential
 from torch_geometric.typing import Adj
 
 from ..._compat import has_hooks
+from ...distributed import notes
 from ...engine.executor import Executor, Outline
 from ...engine.rewrites import with_hops
 from ...engine.steps import CallModule, Step
@@ -104,6 +105,8 @@ class DecoupledSequential(Module):
                 steps = module._lower(executor.peek(), *graph)
             else:
                 steps = [CallModule(module, arguments=graph)]
+            if graph and not any(getattr(step, "module", None) is module for step in steps):
+                notes.note(notes.FUSED, "its graph layers run as one chain")
             executor.add(steps, is_layer=bool(graph))
         return executor.result()
 

@@ -14,8 +14,22 @@ import torch
 from ... import _compat
 from ...kernels.eager import eager
 from ..node_tensor import NodeTensor
-from . import identity, indexing, losses, optimizers, random, reductions, rowwise, shapes  # noqa: F401
-from .call import RULES, Call
+from ..node_view import NodeView, divided_axis, on_axis
+from . import (  # noqa: F401
+    identity,
+    indexing,
+    joining,
+    losses,
+    optimizers,
+    random,
+    reductions,
+    rowwise,
+    scattering,
+    shapes,
+)
+from .any_axis import along_any_axis, with_views
+from .axes import as_masked_fill
+from .call import RULES, Call, leaves
 from .gathering import gathered
 
 
@@ -31,9 +45,15 @@ def _dispatch(func: Any, args: Any, kwargs: Any) -> Any:
             "torch.autograd, or plain tensors from .full()"
         )
     call = Call(func, args, kwargs)
+    if (fill := as_masked_fill(call)) is not None and divided_axis(call.input) is not None:
+        fill.run()
+        return None
+    if any(isinstance(x, NodeView) for x in leaves((args, kwargs))):
+        return with_views(call)
     if kwargs.get("out") is not None:
         rule = rowwise.pointwise_into if rule is rowwise.pointwise else None
     result = NotImplemented if rule is None else rule(call)
+    result = along_any_axis(call) if result is NotImplemented else result
     return gathered(call) if result is NotImplemented else result
 
 
@@ -41,10 +61,16 @@ def _dispatch(func: Any, args: Any, kwargs: Any) -> Any:
 def _dispatch_below_autograd(func: Any, args: Any, kwargs: Any) -> Any:
     """For torch's C++ code, which skips `__torch_function__`. Autograd has seen the call."""
     if func in (torch.ops.aten.detach.default, torch.ops.aten.alias.default):
-        return args[0]._like(args[0]._stored.detach())
+        x = args[0].rows if isinstance(args[0], NodeView) else args[0]
+        return on_axis(x._like(x._stored.detach()), divided_axis(args[0]) or 0)
     with torch.no_grad():
-        return gathered(Call(func, args, kwargs), below_autograd=True)
+        return gathered(Call(func, args, kwargs).mapped(_whole_view), below_autograd=True)
 
 
-NodeTensor._dispatch = staticmethod(_dispatch)
-NodeTensor._dispatch_below_autograd = staticmethod(_dispatch_below_autograd)
+def _whole_view(x: torch.Tensor) -> torch.Tensor:
+    return x.rows.full().detach().movedim(0, x.axis) if isinstance(x, NodeView) else x
+
+
+for _kind in (NodeTensor, NodeView):
+    _kind._dispatch = staticmethod(_dispatch)
+    _kind._dispatch_below_autograd = staticmethod(_dispatch_below_autograd)

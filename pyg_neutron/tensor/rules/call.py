@@ -39,16 +39,16 @@ _AUGMENTED = {
 } | {"__ilshift__", "__irshift__"}
 
 
-def rule(names: str) -> Callable[[Rule], Rule]:
-    """Registers a rule for each function and method of these names, in-place forms included."""
+def functions_named(names: str) -> list[Any]:
+    """Each function and method of these names, in-place forms included."""
+    forms = [form for name in names.split() for form in (name, f"{name}_")]
+    found = [getattr(namespace, form, None) for form in forms for namespace in _NAMESPACES]
+    return [func for func in found if callable(func) and not isinstance(func, type)]
 
+
+def rule(names: str) -> Callable[[Rule], Rule]:
     def register(handler: Rule) -> Rule:
-        for name in names.split():
-            for namespace in _NAMESPACES:
-                for form in (name, f"{name}_"):
-                    func = getattr(namespace, form, None)
-                    if callable(func) and not isinstance(func, type):
-                        RULES[func] = handler
+        RULES.update(dict.fromkeys(functions_named(names), handler))
         return handler
 
     return register

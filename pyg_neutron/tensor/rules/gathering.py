@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -11,33 +10,25 @@ import torch
 from torch import Tensor
 
 from ... import _compat
-from ...distributed import collectives
+from ...distributed import collectives, notes
 from ...distributed.agreement import Agreement, close_on_all_ranks
 from ...kernels.eager import eager
 from ...kernels.memory import are_aliases
 from ..node_tensor import NodeTensor
+from ..node_view import NodeView
 from .call import Call, leaves, map_tensors
 
-LARGE_GATHER = 4 << 20  # bytes
-_warned: set[str] = set()
 
-
-def warn_if_large(name: str, nbytes: int) -> None:
-    if nbytes >= LARGE_GATHER and name not in _warned:
-        _warned.add(name)
-        warnings.warn(
-            f"'{name}' gathers {nbytes / 2**20:.0f} MiB of a NodeTensor on every rank. The result "
-            "is right, but this step is not divided among the ranks",
-            stacklevel=2,
-        )
+def note_gather(name: str, x: NodeTensor) -> None:
+    if x._rows.group.size > 1:
+        notes.note_gather(name, x.numel() * x.itemsize, is_vector=x.numel() == len(x))
 
 
 def whole_of(x: Any, name: str) -> Any:
     """A `NodeTensor` as a plain tensor, to be read only. Anything else as it is."""
     if not isinstance(x, NodeTensor):
         return x
-    if x._rows.group.size > 1:
-        warn_if_large(name, x.numel() * x.itemsize)
+    note_gather(name, x)
     return x._gather(name)
 
 
@@ -95,7 +86,7 @@ class _Copy:
 
 
 class GatheredView(Tensor):
-    """A view, such as `x.t()`, that had to be taken of a gathered copy.
+    """A view, such as `x[3]`, that had to be taken of a gathered copy.
 
     It acts as a plain tensor, and keeps the promise of a view: each side sees the other's edits.
     """
@@ -118,7 +109,7 @@ class GatheredView(Tensor):
     def __torch_function__(
         cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        if any(issubclass(kind, NodeTensor) for kind in types):
+        if any(issubclass(kind, NodeTensor | NodeView) for kind in types):
             return NotImplemented
         call = Call(func, args, kwargs or {})
         if func in (Tensor.backward, torch.autograd.backward, torch.autograd.grad):

@@ -11,6 +11,7 @@ from ... import _compat
 from ...distributed import collectives
 from ..equality import equal_on_all_ranks
 from ..node_tensor import NodeTensor
+from .axes import CONVERSIONS
 from .call import RULES, Call, rule
 from .local import wrap
 from .shapes import whole_meta
@@ -41,16 +42,16 @@ def metadata(call: Call) -> Any:
 
 
 @rule("stride is_contiguous")
-def _strides(call: Call) -> Any:
+def strides(call: Call) -> Any:
     return call.func(whole_meta(call.input), *call.args[1:], **call.kwargs)
 
 
 @rule("""
     data_ptr untyped_storage storage_offset is_inference is_pinned is_shared record_stream
-    retain_grad _is_view new new_empty new_zeros new_ones new_full new_tensor
+    retain_grad _is_view new new_tensor
 """)
 @_property("requires_grad is_leaf retains_grad _version output_nr")
-def _of_stored_rows(call: Call) -> Any:
+def of_stored_rows(call: Call) -> Any:
     if not isinstance(call.input, NodeTensor):
         return NotImplemented
     return call.func(call.input._local, *call.args[1:], **call.kwargs)
@@ -68,10 +69,7 @@ def _base(call: Call) -> Any:
     return call.input._parent
 
 
-@rule("""
-    to type type_as cpu cuda pin_memory detach clone float double half bfloat16 long int short
-    char byte bool
-""")
+@rule(CONVERSIONS)
 def _convert(call: Call) -> Any:
     """Other tensors only lend a type. Arguments such as a device may depend on the rank."""
     x, local = call.input, call.mapped(lambda x: x._local if isinstance(x, NodeTensor) else x)

@@ -1,7 +1,7 @@
 """Rules for indexing.
 
 A mask or a slice that is equal on all ranks leaves the selected rows where they are. An index
-tensor gives a plain tensor, since it may differ between ranks, and moves only the rows it names.
+tensor moves only the rows that it names.
 """
 
 from __future__ import annotations
@@ -20,8 +20,9 @@ from ...kernels.dense import take_rows
 from ..equality import equal_on_all_ranks, same_mask
 from ..node_tensor import NodeTensor
 from .call import Call, rule
-from .gathering import gathered, warn_if_large, whole_of
+from .gathering import gathered, whole_of
 from .local import locally, wrap
+from .lookups import fetch, look_up, stays_divided
 from .rowwise import spares_rows
 
 ALL = slice(None)
@@ -88,6 +89,7 @@ def _getitem(call: Call) -> Any:
         return gathered(Call(call.func, (row, (0, *rest)), {}))
     if _skips_among_positions(x, first):
         return NotImplemented
+    is_ids = isinstance(first, Tensor) and not _is_mask(first)
     if isinstance(first, slice) or (_is_mask(first) and first.dim() > 0):
         if not all(map(_is_basic, rest)):
             return NotImplemented
@@ -99,7 +101,10 @@ def _getitem(call: Call) -> Any:
             first, *more = first.nonzero(as_tuple=True)
             rest = (*more, *rest)
     if isinstance(first, Tensor) and first.dtype in (torch.int32, torch.int64):
-        rows, positions = _fetch(x, first, "indexing", lowest=-len(x))
+        if is_ids and all(map(_is_basic, rest)) and stays_divided(x, first, "indexing"):
+            selected = look_up(x, first, "indexing", lowest=-len(x))
+            return selected[(*[ALL] * first.dim(), *rest)] if rest else selected
+        rows, positions = fetch(x, first, "indexing", lowest=-len(x))
         return rows[(positions, *rest)]
     return NotImplemented
 
@@ -152,10 +157,10 @@ def _selection(x: NodeTensor, index: Any) -> tuple[Any, Layout] | None:
         own = index._local.bool()
         own = own.nonzero().view(-1) if own.dim() == 1 else own
         count = len(own) if own.dtype != torch.bool else int(own.sum())
-        return own, Layout(group, tuple(count for (count,) in group.share(count)))
+        return own, rows.selected(tuple(count for (count,) in group.share(count)))
     if is_mask:
         own, counts = readings.once(index, f"rows {rows.counts}", lambda: _selected(index, rows))
-        return own.to(device), Layout(group, counts)
+        return own.to(device), rows.selected(counts)
     chosen = range(*index.indices(rows.total))
     before = [
         len(range(chosen.start, min(bound, chosen.stop), chosen.step)) for bound in rows.bounds
@@ -164,7 +169,7 @@ def _selection(x: NodeTensor, index: Any) -> tuple[Any, Layout] | None:
     own = (
         slice(mine[0] - start, mine[-1] - start + 1, mine.step) if mine else slice(0, 0, mine.step)
     )
-    return own, Layout(group, tuple(np.diff(before).tolist()))
+    return own, rows.selected(tuple(np.diff(before).tolist()))
 
 
 def _among_positions(index: Any, rows: Layout, positions: RowIds) -> tuple[Any, Layout]:
@@ -183,9 +188,13 @@ def _among_positions(index: Any, rows: Layout, positions: RowIds) -> tuple[Any, 
             own = mask[positions.own]
             chosen = mask.flatten().cumsum(0).view(mask.shape)[positions.own][own] - 1
             own = own.nonzero().view(-1) if own.dim() == 1 else own
-    counts = tuple(count for (count,) in rows.group.share(len(chosen)))
-    new = RowIds(hash_of((positions.fingerprint, name)), chosen)
-    positions.derived["selection"] = name, (own, Layout(rows.group, counts, positions=new))
+    ends = chosen[[0, -1]].tolist() if len(chosen) else [0, 0]
+    found = rows.group.share(len(chosen), *ends)
+    counts, new = tuple(count for count, *_ in found), None
+    ranges = zip(found, rows.selected(counts).bounds, strict=False)
+    if any(count and (first, last) != (at, at + count - 1) for (count, first, last), at in ranges):
+        new = RowIds(hash_of((positions.fingerprint, name)), chosen)
+    positions.derived["selection"] = name, (own, rows.selected(counts, new))
     return positions.derived["selection"][1]
 
 
@@ -199,34 +208,6 @@ def _selected(mask: Tensor, rows: Layout) -> tuple[Tensor, tuple[int, ...]]:
     return own, tuple(counts.tolist())
 
 
-def _fetch(x: NodeTensor, index: Tensor, name: str, lowest: int) -> tuple[Tensor, Tensor]:
-    """Each row that `index` names, once, and `index` as positions among them."""
-    rows, group = x._rows, x._rows.group
-    index = whole_of(index, name).to(x.device)
-    if group.size == 1:
-        return x._local, index
-    with Agreement(group, name, defer=True) as agreement:  # Until the ranks swap their counts.
-        agreement.require(x._facts())
-        low, high = map(int, index.aminmax()) if index.numel() else (0, -1)
-        if low < lowest or high >= rows.total:
-            bad = low if low < lowest else high
-            raise IndexError(f"index {bad} is out of bounds for {rows.total} rows")
-    index = index.long() % rows.total if low < 0 else index.long()
-    if (slots := collectives.slots_of_ids(rows, x.device)) is not None:
-        index = slots[index]
-    if index.numel() < rows.total // 8:
-        wanted, positions = index.unique(return_inverse=True)
-    else:  # Marking is faster than sorting.
-        named = torch.zeros(rows.total, dtype=torch.bool, device=x.device)
-        named[index] = True
-        wanted, positions = named.nonzero().view(-1), (named.cumsum(0) - 1)[index]
-    if len(wanted) > 0.9 * rows.total:
-        warn_if_large(name, x.numel() * x.itemsize)
-
-    arrived = collectives.fetch_slots(x._local, rows, wanted)
-    return collectives.release(arrived, group), positions
-
-
 @rule("index_select")
 def _index_select(call: Call) -> Any:
     x, dim, index = call.input, call.get(1, "dim"), call.get(2, "index")
@@ -236,7 +217,9 @@ def _index_select(call: Call) -> Any:
         return locally(call, [x])
     if dim not in (0, -x.dim()):
         return NotImplemented
-    rows, positions = _fetch(x, index, call.name, lowest=0)
+    if index.dim() == 1 and stays_divided(x, index, call.name):
+        return look_up(x, index, call.name, lowest=0)
+    rows, positions = fetch(x, index, call.name, lowest=0)
     return rows.index_select(0, positions)
 
 

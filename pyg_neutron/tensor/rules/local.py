@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ...distributed import collectives
+from ...distributed.agreement import Agreement
 from ...distributed.layout import Layout
 from ..equality import equal_on_all_ranks
 from ..node_tensor import NodeTensor
@@ -39,12 +40,23 @@ def localize(call: Call, by_rows: Sequence[Tensor]) -> tuple[Call, Layout] | Non
     for x in tensors:
         if isinstance(x, NodeTensor) and id(x) in cut and x._rows == rows:
             found[id(x)] = x._local
+        elif isinstance(x, NodeTensor) and id(x) in cut and x._rows.group is rows.group:
+            found[id(x)] = moved_rows(x, rows, call.name)
         elif id(x) in cut:
             found[id(x)] = collectives.shard(whole_of(x, call.name), rows)
         else:
             whole[id(x)] = whole_of(x, call.name)
     found.update(zip(whole, replicate_all(list(whole.values()), rows.group), strict=True))
     return call.mapped(lambda x: found[id(x)]), rows
+
+
+def moved_rows(x: NodeTensor, rows: Layout, name: str) -> Tensor:
+    """This rank's rows of `x` in another layout."""
+    if x._rows == rows or rows.group.size == 1:
+        return x._local
+    with Agreement(rows.group, name) as agreement:
+        agreement.require({**x._facts(), "the rows of the other operand": rows.signature})
+    return collectives.move_rows(x._local, x._rows, rows)
 
 
 def locally(call: Call, by_rows: Sequence[Tensor], func: Callable[..., Any] | None = None) -> Any:

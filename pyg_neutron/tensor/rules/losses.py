@@ -18,7 +18,7 @@ from .rowwise import spanning_rows
 
 MANY_ROWS = 1 << 16
 _OVER_CLASSES = (F.cross_entropy, F.nll_loss)
-_ELEMENTWISE = (
+ELEMENTWISE = (
     F.mse_loss,
     F.l1_loss,
     F.smooth_l1_loss,
@@ -88,4 +88,4 @@ def _divisor(local: Call, over_classes: bool, reduction: str) -> Tensor | int:
     return weight.detach()[target.long() * counted].where(counted, 0).sum()
 
 
-RULES.update(dict.fromkeys(_OVER_CLASSES + _ELEMENTWISE, _loss))
+RULES.update(dict.fromkeys(_OVER_CLASSES + ELEMENTWISE, _loss))

@@ -43,9 +43,16 @@ def dropout_from(x: Tensor, p: float, key: Key, start: int | Tensor) -> Tensor:
 
 
 def _is_on_edges(x: Any) -> bool:
-    """Edge attributes are plain tensors unless the edges are divided, so torch draws for them."""
-    positions = x._rows.positions if isinstance(x, NodeTensor) else None
-    return positions is not None and positions.are_edges
+    """Tensors on edges are plain unless the edges are divided, so torch draws for them."""
+    return isinstance(x, NodeTensor) and bool(x._rows.ends)
+
+
+def _drawn_by_torch(call: Call) -> Tensor:
+    """This rank's rows of what the call gives for a whole tensor of ones. No row travels."""
+    x = call.input
+    ones = torch.ones((), dtype=x.dtype, device=x.device).expand(x.shape).contiguous()
+    drawn = call.mapped(lambda _: ones).run()
+    return NodeTensor(drawn[x._rows.index(drawn.device)].clone(), x._rows)
 
 
 @rule("dropout")
@@ -55,8 +62,10 @@ def _dropout(call: Call) -> Any:
         raise ValueError(f"dropout probability has to be between 0 and 1, but got {p}")
     if p == 0 or not call.get(2, "training train"):
         return x
-    if x._stored.dtype not in kernels.FLOATS or _is_on_edges(x):
+    if x._stored.dtype not in kernels.FLOATS:
         return NotImplemented
+    if _is_on_edges(x):
+        return x.mul_(_drawn_by_torch(call)) if call.in_place else x * _drawn_by_torch(call)
     own, rows, key = x._local, x._rows, draw_key()
 
     def drop(block: Tensor, row: int) -> Tensor:

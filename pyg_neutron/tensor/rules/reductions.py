@@ -18,7 +18,7 @@ from ...kernels.matrix import sum_dtype
 from ..node_tensor import NodeTensor
 from .call import RULES, Call, leaves, rule
 from .local import localize, locally
-from .rowwise import pointwise, spares_rows, within_rows
+from .rowwise import pointwise, spares_rows
 
 
 def warn_if_partial(rows: Layout, name: str) -> None:
@@ -193,28 +193,3 @@ def _batch_norm(call: Call) -> Any:
 
 
 RULES[F.batch_norm] = _batch_norm
-
-
-@rule("scatter_add index_add")
-def _pool(call: Call) -> Any:
-    """Sums of rows into a smaller plain tensor, as in PyG's pooling."""
-    into, dim = call.input, call.get(1, "dim")
-    index, x = call.get(2, "index"), call.get(3, "src source")
-    if dim not in (0, -into.dim()):
-        return within_rows(call) if "scatter" in call.name else NotImplemented
-    if isinstance(into, NodeTensor) or not isinstance(x, NodeTensor) or "alpha" in call.kwargs:
-        return NotImplemented
-    fits = (
-        index.shape[:1] == x.shape[:1] and into.shape[1:] == x.shape[1:] and into.dtype == x.dtype
-    )
-    if not fits or into.dim() == 0 or len(into) >= len(x) or x.dtype == torch.bool:
-        return NotImplemented
-    add = getattr(Tensor, call.name.rstrip("_"))
-    if (found := localize(Call(add, (x, index), {}), [x, index])) is None:
-        return NotImplemented
-    with Agreement(x._rows.group, call.name) as agreement:
-        agreement.require({**x._facts(), "the shape of the result": into.shape})
-        local, index = found[0].args
-        partial = add(_widened(torch.zeros_like(into)), 0, index, _widened(local))
-    total = collectives.sum_ranks(partial, x._rows.group).to(into.dtype)
-    return into.add_(total) if call.in_place else into + total

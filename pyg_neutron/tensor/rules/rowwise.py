@@ -1,4 +1,4 @@
-"""Rules for operations that treat each row alone."""
+"""Rules for the commonest operations that treat each row alone. `any_axis.py` has the others."""
 
 from __future__ import annotations
 
@@ -11,13 +11,9 @@ from torch import Tensor
 from ...kernels import dense
 from ...storage.linear import linear
 from ..node_tensor import NodeTensor
+from .axes import POINTWISE
 from .call import Call, rule
 from .local import localize, locally
-
-_ARITHMETIC = "add sub mul div truediv floordiv mod pow and or xor lshift rshift"
-_OPERATORS = " ".join(
-    f"__{form}{name}__" for name in _ARITHMETIC.split() for form in ("", "r", "i")
-)
 
 
 def spanning_rows(operands: Sequence[Tensor]) -> list[Tensor]:
@@ -31,21 +27,7 @@ def spanning_rows(operands: Sequence[Tensor]) -> list[Tensor]:
     return [x for x in full if x.size(0) in sizes] if len(sizes) == 1 else []
 
 
-@rule(_OPERATORS)
-@rule("""
-    __eq__ __ne__ __lt__ __le__ __gt__ __ge__ __neg__ __pos__ __abs__ __invert__
-    add sub subtract rsub mul multiply div divide true_divide floor_divide remainder fmod pow
-    float_power neg negative positive abs absolute sign sgn signbit copysign reciprocal square
-    sqrt rsqrt exp exp2 expm1 log log2 log10 log1p logit logaddexp xlogy entr erf erfc erfinv
-    ndtr ndtri lgamma digamma sin cos tan asin acos atan atan2 sinh cosh tanh asinh acosh atanh
-    hypot floor ceil round trunc frac clamp clip clamp_min clamp_max maximum minimum fmax fmin
-    nan_to_num lerp addcmul addcdiv eq ne lt le gt ge not_equal less less_equal greater
-    greater_equal isclose isnan isinf isfinite isposinf isneginf logical_and logical_or
-    logical_xor logical_not bitwise_and bitwise_or bitwise_xor bitwise_not masked_fill fill zero
-    copy relu relu6 leaky_relu elu selu celu gelu silu mish sigmoid expit logsigmoid softplus
-    softsign softshrink hardshrink tanhshrink hardtanh hardsigmoid hardswish threshold
-    zeros_like ones_like empty_like full_like
-""")
+@rule(POINTWISE)
 def pointwise(call: Call) -> Any:
     by_rows = spanning_rows(call.tensors())
     if call.kwargs.get("layout") not in (None, torch.strided):
@@ -82,70 +64,6 @@ def spares_rows(dim: Any, ndim: int) -> bool:
     return len(dims) > 0 and all(type(d) is int and 0 < abs(d) < ndim for d in dims)
 
 
-def _along(names: str, position: int, default: int | None = None, keys: str = "dim axis") -> None:
-    """For operations on their first argument that are row-wise unless they run along axis 0."""
-
-    @rule(names)
-    def handler(call: Call) -> Any:
-        x = call.input
-        if isinstance(x, NodeTensor) and spares_rows(call.get(position, keys, default), x.dim()):
-            return locally(call, [x])
-        return NotImplemented
-
-
-_along("softmax log_softmax softmin cumsum cumprod cummax cummin logcumsumexp logsumexp", 1)
-_along("prod nansum nanmean median nanmedian aminmax var_mean std_mean", 1)
-_along("select narrow unbind index_fill", 1)
-_along("sort argsort mode glu", 1, -1)
-_along("chunk split split_with_sizes tensor_split repeat_interleave", 2)
-_along("topk kthvalue", 2, -1)
-_along("normalize", 2, 1)
-_along("roll", 2, keys="dims")
-
-
-@rule("diff")
-def _diff(call: Call) -> Any:
-    tensors = call.tensors()
-    along_rows = not spares_rows(call.get(2, "dim", -1), tensors[0].dim())
-    return NotImplemented if along_rows or not _same_rows(tensors) else locally(call, tensors)
-
-
-@rule("flip")
-def _flip(call: Call) -> Any:
-    dims = call.args[1:] if len(call.args) > 2 else call.get(1, "dims")
-    return locally(call, [call.input]) if spares_rows(dims, call.input.dim()) else NotImplemented
-
-
-def _same_rows(operands: Sequence[Tensor]) -> bool:
-    return len({(x.dim(), x.shape[:1]) for x in operands}) == 1
-
-
-@rule("cat concat concatenate stack")
-def _join(call: Call) -> Any:
-    tensors = call.input
-    ndim = tensors[0].dim() + (call.name == "stack")
-    if _same_rows(tensors) and spares_rows(call.get(1, "dim axis"), ndim):
-        return locally(call, tensors)
-    return NotImplemented
-
-
-@rule("gather scatter scatter_reduce take_along_dim")
-def within_rows(call: Call) -> Any:
-    tensors, dim = call.tensors(), call.get(2 if call.name == "take_along_dim" else 1, "dim")
-    if _same_rows(tensors) and spares_rows(dim, tensors[0].dim()):
-        return locally(call, tensors)
-    return NotImplemented
-
-
-@rule("cosine_similarity pairwise_distance")
-def _pairwise(call: Call) -> Any:
-    tensors = call.tensors()
-    dim = call.get(2, "dim", 1) if call.name == "cosine_similarity" else -1
-    if spares_rows(dim, max(x.dim() for x in tensors)):
-        return locally(call, spanning_rows(tensors))
-    return NotImplemented
-
-
 def _rows_of_input(call: Call, inner: int, func: Any = None) -> Any:
     """For maps of the last `inner` axes of the first argument, whose other operands are weights."""
     x = call.input
@@ -163,32 +81,10 @@ def _linear(call: Call) -> Any:
     return _rows_of_input(call, 1, linear)
 
 
-@rule("matmul __matmul__ mm mv bmm")
-def _matmul(call: Call) -> Any:
-    x, other = call.input, call.get(1, "other mat2 vec")
-    if not isinstance(other, Tensor):
-        return NotImplemented
-    if other.dim() <= 2:
-        return _rows_of_input(call, 1)
-    return locally(call, [x, other]) if _same_rows([x, other]) else NotImplemented
-
-
 @rule("layer_norm rms_norm")
 def _layer_norm(call: Call) -> Any:
     shape = call.get(1, "normalized_shape")
     return _rows_of_input(call, 1 if isinstance(shape, int) else len(shape))
-
-
-@rule("prelu")
-def _prelu(call: Call) -> Any:
-    return _rows_of_input(call, 0)
-
-
-@rule("pad")
-def _pad(call: Call) -> Any:
-    if call.get(2, "mode", "constant") != "constant":
-        return NotImplemented
-    return _rows_of_input(call, len(call.get(1, "pad")) // 2)
 
 
 @rule("one_hot")
@@ -196,11 +92,3 @@ def _one_hot(call: Call) -> Any:
     x, classes = call.input, call.get(1, "num_classes", -1)
     classes = int(x.max()) + 1 if classes == -1 else classes
     return locally(Call(call.func, (x, classes), {}), [x])
-
-
-def _embedding(call: Call) -> Any:
-    plain = not any(call.kwargs.get(key) for key in ("max_norm", "scale_grad_by_freq", "sparse"))
-    return _rows_of_input(call, 0) if plain else NotImplemented
-
-
-rule("embedding")(lambda call: NotImplemented if call.func is torch.embedding else _embedding(call))

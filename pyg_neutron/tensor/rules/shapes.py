@@ -11,8 +11,8 @@ from torch import Tensor
 from ...kernels.memory import are_aliases
 from ..node_tensor import NodeTensor
 from .call import Call, rule
-from .local import locally, wrap
-from .rowwise import spares_rows
+from .joining import unjoined
+from .local import wrap
 
 
 def whole_meta(x: Tensor) -> Tensor:
@@ -37,7 +37,7 @@ def _reshape(call: Call) -> Any:
     # Each row must become a whole number of rows.
     before, after = math.prod(x.shape[1:]), math.prod(result.shape[1:])
     if result.dim() == 0 or result.dtype != x.dtype or after == 0 or before % after:
-        return NotImplemented
+        return unjoined(x, result.shape) if result.dtype == x.dtype else NotImplemented
     rows = x._rows.times(before // after)
     if rows.total != result.size(0):
         return NotImplemented
@@ -48,44 +48,12 @@ def _reshape(call: Call) -> Any:
     return NodeTensor(copy.view(shape), rows, x._history)
 
 
-@rule("expand expand_as broadcast_to")
-def _expand(call: Call) -> Any:
-    x, shape = call.input, call.mapped(whole_meta).run().shape
-    if not isinstance(x, NodeTensor):
-        return x.expand(shape)
-    if len(shape) != x.dim() or shape[0] != x.size(0):
-        return NotImplemented
-    return wrap(x._local.expand(-1, *shape[1:]), x, x._rows, x._history)
+@rule("expand_as")
+def _expand_as(call: Call) -> Any:
+    return call.input.expand(call.get(1, "other").shape)
 
 
-def _listed(call: Call, names: str) -> Any:
-    """An argument that may be one sequence or several numbers."""
-    first = call.get(1, names)
-    return first if isinstance(first, list | tuple) else call.args[1:]
-
-
-@rule("repeat tile")
-def _repeat(call: Call) -> Any:
-    x, counts = call.input, _listed(call, "repeats dims")
-    keeps_rows = len(counts) == x.dim() and counts[0] == 1
-    return locally(call, [x]) if keeps_rows else NotImplemented
-
-
-@rule("permute")
-def _permute(call: Call) -> Any:
-    x, dims = call.input, _listed(call, "dims")
-    return locally(call, [x]) if dims and dims[0] in (0, -x.dim()) else NotImplemented
-
-
-@rule("transpose swapaxes swapdims movedim moveaxis")
-def _transpose(call: Call) -> Any:
-    if call.in_place:
-        return _refuse(call)
-    dims = [call.get(1, "dim0 axis0 source"), call.get(2, "dim1 axis1 destination")]
-    return locally(call, [call.input]) if spares_rows(dims, call.input.dim()) else NotImplemented
-
-
-@rule("t_ resize_ resize_as_ as_strided_")
+@rule("t_ transpose_ swapaxes_ swapdims_ resize_ resize_as_ as_strided_")
 def _refuse(call: Call) -> Any:
     raise RuntimeError(
         f"'{call.name}' cannot change the shape of a NodeTensor in place: use the form that "

@@ -1,0 +1,145 @@
+"""`EdgeTile`: the edges into this rank's targets, and the rows that they read."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from ... import kernels
+from ...distributed import ALONE, Layout, collectives
+from ...distributed.agreement import Agreement, close_on_all_ranks
+from ...ops.blocks import EdgesByTarget
+from ...ops.expressions import Expression
+from ...tensor import NodeTensor, facts_of, layout_of, local_of
+from ...tensor.equality import equal_on_all_ranks
+from ...tensor.node_view import NodeView, divided_rows, on_axis, rows_first
+from ...tensor.parameters import replicate_all
+from ...tensor.rules.gathering import whole_of
+from ...tensor.rules.local import moved_rows
+from ..inputs import LayerGraph, Operand, Untraceable
+from ..propagator import ChunkedPropagator
+from ..shards import Shard
+from ..transport import spread
+
+
+class EdgeTile:
+    """It reads the graph only once something is to run by blocks."""
+
+    def __init__(
+        self, name: str, edge_index: object, flow: str, ends: Sequence[Layout], sample: Tensor
+    ) -> None:
+        """`ends` are the layouts of the sources and of the targets."""
+        self.name, self.edge_index, self.flow = name, edge_index, flow
+        self.sources, self.targets = ends
+        self.group, self.sample = self.targets.group, sample
+        self._tiles: dict[tuple[object, ...], tuple[Tensor, Tensor]] = {}
+
+    @cached_property
+    def graph(self) -> LayerGraph:
+        graph = LayerGraph(self.name, ChunkedPropagator(), self.edge_index, flow=self.flow)
+        graph.takes_ids = graph.ignores_values = graph.on_all_ranks = graph.by_targets = True
+        graph.heads = 1
+        graph.bind(Operand(self.sources, self.sample), Operand(self.targets, self.sample))
+        return graph
+
+    @cached_property
+    def edges(self) -> EdgesByTarget:
+        try:
+            topology, end = self.graph.edges[:2]
+        except IndexError as error:  # PyG may not mind, if the message reads nothing there.
+            raise Untraceable("ids beyond the features' rows", lasts=False) from error
+
+        def compute() -> EdgesByTarget:
+            (rowptr, sources), rows, ids = topology.csr(end), topology.order(end), None
+            if isinstance(topology, Shard):
+                ids = topology.edge_layout().own_ids(topology.device)
+                given = topology.given_order().long()
+                rows = torch.searchsorted(
+                    ids, given if rows is None else given[rows], out_int32=True
+                )
+            targets = kernels.expand(rowptr, len(sources))
+            return EdgesByTarget(
+                rowptr, sources, targets, rows, ids, self.targets.own_ids(rowptr.device)
+            )
+
+        return topology.derive(("by target", end), compute)
+
+    @cached_property
+    def edge_layout(self) -> Layout:
+        count, topology = len(self.edges.sources), self.graph.topology
+        if isinstance(topology, Shard):
+            return replace(topology.edge_layout(), divides_indexing=self.targets.divides_indexing)
+        return replace(self.targets.selected((count,)), ends=(self.targets, self.sources))
+
+    def layout(self, space: str | None) -> Layout:
+        return self.edge_layout if space == "edges" else getattr(self, str(space))
+
+    def require_equal(self, tensors: Sequence[Tensor]) -> None:
+        """Plain tensors must be, to enter divided work. A GPU's sums differ in their last bits."""
+        if not equal_on_all_ranks(self.name, tensors, self.group):
+            with Agreement(self.group, self.name) as agreement:
+                agreement.compare([(x.shape, x.dtype) for x in tensors])
+            if not (agreement.alike and all(close_on_all_ranks(x, self.group) for x in tensors)):
+                raise Untraceable("tensors that differ between the ranks", lasts=False)
+
+    def local_inputs(self, inputs: Sequence[Expression], trusted: set[int]) -> list[Tensor]:
+        """With the rows first. The tensors with `trusted` ids need not be equal on all ranks."""
+        self.edges  # noqa: B018  (all ranks read the graph here)
+        given = [self._whole_or_divided(x) for x in inputs]
+        plain = list({id(x): x for x in given if not isinstance(x, NodeTensor | NodeView)}.values())
+        self.require_equal([x for x in plain if id(x) not in trusted])
+        whole = [x for x, input in zip(given, inputs, strict=True) if input.reads == "whole"]
+        shared = iter(replicate_all(whole, self.group))
+        return [
+            next(shared) if input.reads == "whole" else self._rows(x, input)
+            for x, input in zip(given, inputs, strict=True)
+        ]
+
+    def _whole_or_divided(self, input: Expression) -> Tensor:
+        x = input.tensor
+        assert x is not None
+        rows, axis = (x.rows, x.axis) if isinstance(x, NodeView) else (x, 0)
+        if not isinstance(rows, NodeTensor):
+            return x
+        if input.reads != "whole" and axis == input.axis and layout_of(rows).group is self.group:
+            return x
+        return on_axis(whole_of(rows, self.name), axis)
+
+    def _rows(self, x: Tensor, input: Expression) -> Tensor:
+        key = (id(x), stored_version(x), input.reads, input.axis)
+        if key not in self._tiles:
+            first, rows = rows_first(x, input.axis), self.layout(input.reads)
+            if isinstance(first, NodeTensor):
+                own = moved_rows(first, rows, self.name)
+            else:
+                own = collectives.shard(first, rows)
+            with Agreement(self.group, self.name, defer=True) as agreement:
+                agreement.require(facts_of(first, "an argument"))
+            if input.reads == "sources" and self.group.size > 1:
+                flat = own.reshape(len(own), own.shape[1:].numel())
+                tile = spread(flat, self.graph.tiling(None).sources, self.group)
+                own = tile.view(len(tile), *own.shape[1:])
+            self._tiles[key] = (x, own)  # Holding `x` keeps its id from being reused.
+        return self._tiles[key][1]
+
+    def divided(self, own: Tensor, expression: Expression, history: int) -> Tensor:
+        """The tensor that an expression means, from this rank's rows."""
+        rows = self.layout(expression.space)
+        is_plain = (
+            self.group.size == 1 and expression.space == "edges" and not rows.divides_indexing
+        )
+        if self.group is ALONE or is_plain:
+            return on_axis(own, expression.axis).contiguous()
+        return on_axis(NodeTensor(own, rows, history), expression.axis)
+
+    def forget(self) -> None:
+        self._tiles.clear()
+
+
+def stored_version(x: Tensor) -> int:
+    own = local_of(divided_rows(x))
+    return 0 if own.is_inference() else own._version

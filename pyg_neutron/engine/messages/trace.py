@@ -1,0 +1,224 @@
+"""`Trace`: one call of `propagate` or `edge_updater`, and the tensors that it has deferred."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ... import _compat
+from ...distributed import notes
+from ...distributed.agreement import Agreement, hash_of
+from ...kernels.memory import is_out_of_memory
+from ...ops.blocks import Block, Program, has_large_hub, run_by_blocks
+from ...ops.expressions import Expression, Space, in_order
+from ...ops.segments import along, take
+from ...tensor import NodeTensor, history_of, layout_of, local_of
+from ...tensor.node_view import NodeView, divided_rows
+from ...tensor.rules.call import leaves, map_tensors
+from ..inputs import Untraceable
+from .deferred import Deferred, Memory
+from .tile import EdgeTile, stored_version
+
+
+class Trace:
+    def __init__(self, tile: EdgeTile, num_edges: int, is_small: bool) -> None:
+        """A call that `is_small` draws torch's own dropout masks, as it does in one process."""
+        self.tile, self.is_small, self.device = tile, is_small, tile.sample.device
+        self.counts = {
+            "sources": tile.sources.total,
+            "targets": tile.targets.total,
+            "edges": num_edges,
+        }
+        self.mode = _mode()
+        self.history = 0  # A hash of the recorded calls, which must be equal on all ranks.
+        self.trusted: set[int] = set()  # Ids of tensors that need no comparing between the ranks.
+        self.stored_for: str | None = None  # The first operation that needed real edge tensors.
+        self.ran_blocks = self.is_over = False
+        self._deferred: list[weakref.ref[Deferred]] = []
+        self._versions: dict[Expression, int] = {}
+
+    def remember(self, x: Deferred) -> None:
+        self._deferred.append(weakref.ref(x))
+
+    def alive(self) -> list[Deferred]:
+        return [x for reference in self._deferred if (x := reference()) is not None]
+
+    def check_mode(self, name: str) -> None:
+        """Autograd knows nothing of a deferred tensor, so nothing else may rely on its graph."""
+        if self.is_over:
+            raise RuntimeError(
+                f"This tensor was kept in a call of {self.tile.name} that failed or started again, "
+                "so it has no values"
+            )
+        if _mode() != self.mode:
+            raise Untraceable(f"'{name}' under no_grad, a custom autograd.Function or a checkpoint")
+
+    # Inputs.
+
+    def input(self, x: Tensor, reads: Space, axis: int = 0) -> Expression:
+        """The tensor as blocks read it."""
+        space: Space = "edges" if reads == "sources" else reads
+        if type(x) is Tensor and x.is_inference() and reads == "whole":
+            x = x.clone()  # Its edits are not counted.
+        found = Expression(space, axis, x.shape, x.dtype, x.requires_grad, tensor=x, reads=reads)
+        if reads == "sources":
+            found.shape = torch.Size(found.shape_for(self.counts["edges"]))
+            found.requires_grad = x.requires_grad and torch.is_grad_enabled()
+        self._versions[found] = stored_version(x)
+        return found
+
+    def on_edges(self, x: Tensor, end: Space, axis: int) -> Expression:
+        """For each edge, the row of its source or target."""
+        found = self.input(x, end, axis)
+        return found if end == "sources" else self.lifted(found)
+
+    def lifted(self, x: Expression) -> Expression:
+        """From the targets to their edges."""
+        shape, axis = torch.Size(x.shape_for(self.counts["edges"])), x.axis
+
+        def run(block: Block, x: Tensor) -> Tensor:
+            return along(axis, lambda x: take(x.contiguous(), block.index), x)
+
+        learns = x.requires_grad and torch.is_grad_enabled()
+        return Expression("edges", axis, shape, x.dtype, learns, "map", run, (x,))
+
+    def ids(self, end: Space, make: Callable[[], Tensor]) -> Deferred:
+        """One row of the `edge_index`."""
+        ids = torch.arange(self.counts[end], device=self.device)
+        self.trusted.add(id(ids))
+        expression = self.on_edges(ids, end, 0)
+        expression.names = end
+        return Deferred(self, expression, Memory(is_foreign=True), make)
+
+    def perhaps_on_rows(self, x: Any, axes: Sequence[int], space: Space, is_foreign: bool) -> Any:
+        """Defers a tensor whose size suggests that it has such rows.
+
+        The guess cannot make a result wrong. An operation that uses it otherwise, as a table for
+        instance, gets the tensor itself.
+        """
+        if not isinstance(x, Tensor) or x.layout != torch.strided or x.device != self.device:
+            return x
+        axes = [x.axis] if isinstance(x, NodeView) else axes
+        axes = [axis % x.dim() for axis in axes if -x.dim() <= axis < x.dim()]
+        axis = next((axis for axis in axes if x.size(axis) == self.counts[space]), None)
+        if axis is None or type(x) not in (Tensor, torch.nn.Parameter, NodeTensor, NodeView):
+            return x
+        return Deferred(self, self.input(x, space, axis), Memory(is_foreign))
+
+    # Evaluation.
+
+    def values(self, tensors: Sequence[Deferred], name: str | None = None) -> list[Tensor]:
+        """The real tensors. `name` is the operation that needs them, if any."""
+        missing = [x.expression for x in tensors if x.make is None and not x.expression.is_stored]
+        if name is not None and any(x.space == "edges" for x in missing):
+            self.stored_for = self.stored_for or name
+        self._evaluate(list(dict.fromkeys(missing)))
+        return [x.make() if x.make else x.expression.tensor for x in tensors]  # type: ignore[misc]
+
+    def is_unchanged(self, inputs: Iterable[Expression]) -> bool:
+        return all(self._versions[x] == stored_version(x.tensor) for x in inputs)  # type: ignore[arg-type]
+
+    def _evaluate(self, outputs: list[Expression]) -> None:
+        if not outputs:
+            return
+        sums = [x for x in in_order(outputs) if x.kind == "sum"]
+        if sums and sums != outputs and (first := Program(sums)).cuts_hubs:
+            # Only some ranks have a hub, but all must evaluate the same expressions together.
+            cuts = self.tile.group.share(has_large_hub(first, self.tile.edges))
+            if any(flag for (flag,) in cuts):
+                self._evaluate(sums)
+                return self._evaluate([x for x in outputs if not x.is_stored])
+        program, tile = Program(outputs), self.tile
+        if not self.is_unchanged(program.inputs):
+            raise Untraceable("a write to a tensor that the message has read")
+        with torch.set_grad_enabled(self.mode[0]):
+            inputs = tile.local_inputs(program.inputs, self.trusted)
+            is_private = [x.reads == "sources" and tile.group.size > 1 for x in program.inputs]
+            given = [history_of(divided_rows(x.tensor)) for x in program.inputs]
+            history = hash_of((self.history, given))
+            program.inputs = []  # Backward keeps the program.
+            outs = self._on_all_ranks(
+                lambda: run_by_blocks(program, tile.edges, inputs, is_private)
+            )
+            for at, (x, own) in enumerate(zip(outputs, outs, strict=True)):
+                x.store(value := tile.divided(own, x, history + at))
+                self._versions[x] = stored_version(value)
+        self.ran_blocks = True
+
+    def _on_all_ranks(self, run: Callable[[], list[Tensor]]) -> list[Tensor]:
+        """Bad values fail on one rank. PyG's code then raises on all, from the user's own line."""
+        failure = None
+        with Agreement(self.tile.group, self.tile.name) as agreement:
+            try:
+                outs = run()
+            except (IndexError, ValueError, RuntimeError) as error:
+                if is_out_of_memory(error):
+                    raise
+                failure = error
+            agreement.compare(failure is None, self.history)
+        if failure is not None or not agreement.alike:
+            reason = "an error in one block, or Python numbers that differ between the ranks"
+            raise Untraceable(reason, lasts=False) from failure
+        return outs
+
+    def finish(self, boxed: list[Any]) -> Any:
+        """The real form of the result in `boxed`, which must be its only reference.
+
+        Any other deferred tensor that is still alive was kept by the user's code, as on the module.
+        It is evaluated first, so that the result is computed from it, and becomes the real tensor.
+        """
+        result = boxed.pop()
+        returned = [x for x in leaves(result) if isinstance(x, Deferred)]
+        kept = [x for x in self.alive() if not any(x is other for other in returned)]
+        with Agreement(self.tile.group, self.tile.name) as agreement:
+            agreement.compare([x() is None for x in self._deferred])
+        if not agreement.alike:
+            raise Untraceable("a tensor that only some ranks keep", lasts=False)
+        self.values([x for x in self.alive() if x.expression.space == "edges"])
+        found = dict(zip(map(id, returned), self.values(returned), strict=True))
+        self.values(kept)
+        result = map_tensors(lambda x: found.get(id(x), x), result)
+        del returned, kept
+        self._replace_survivors(set(map(id, found.values())))
+        self._note()
+        return result
+
+    def _replace_survivors(self, returned: set[int]) -> None:
+        survivors = self.alive()
+        values = self.values(survivors)
+        self._deferred.clear()
+        self._versions.clear()
+        self.tile.forget()
+        for x, value in zip(survivors, values, strict=True):
+            _become(x, value, may_take=not x.memory.is_foreign and id(value) not in returned)
+
+    def _note(self) -> None:
+        if self.stored_for is not None:
+            why = f"'{self.stored_for}' is not known to treat each edge alone"
+            notes.note(notes.STORED, why, "Move it out of the message, or apply it to the nodes")
+        elif self.ran_blocks:
+            notes.note(notes.BLOCKS)
+
+
+def _mode() -> tuple[Any, ...]:
+    return (
+        torch.is_grad_enabled(),
+        _compat.is_in_custom_function(),
+        _compat.saved_tensors_hooks(),
+        _compat.is_transforming(),
+    )
+
+
+def _become(x: Deferred, value: Tensor, may_take: bool) -> None:
+    """Turns the object into an alias of `value`, or takes its place if nothing else holds it."""
+    if isinstance(value, NodeView):
+        alias: Tensor = NodeView(value.rows, value.axis, value.outline)
+    elif isinstance(value, NodeTensor):
+        alias = NodeTensor(local_of(value), layout_of(value), history_of(value))
+    else:
+        alias = value if may_take else value.view_as(value)
+    _compat.swap_tensors(x, alias)

@@ -1,0 +1,193 @@
+"""Stands in for `propagate` and `edge_updater` of any `MessagePassing` layer.
+
+It takes the best way that is provably right: a sparse product, blocks, edge tensors that are
+divided, or at last PyG's code on gathered tensors.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch_geometric.nn import MessagePassing, aggr
+
+from .. import _compat
+from ..distributed import ALONE, notes
+from ..engine.inputs import Untraceable, refuse_deferred
+from ..engine.messages import Trace, as_product, as_sequences
+from ..graph import Graph
+from ..kernels.eager import eager
+from ..kernels.memory import is_out_of_memory
+from ..tensor import NodeTensor
+from ..tensor.node_view import NodeView
+from ..tensor.parameters import advise_on_tables
+from ..tensor.rules.call import leaves
+from . import fallback
+from .arguments import Arguments
+
+# Below this many elements in a tensor on edges, one process is fastest with PyG's own code.
+SMALL = 1 << 21
+# Up to this many, PyG's code gets a try after an error, which may be of deferred tensors alone.
+AFFORDABLE = 1 << 27
+_OF_CODE = (AssertionError, AttributeError, IndexError, RuntimeError, TypeError, ValueError)
+_LINEAR = {aggr.SumAggregation: "sum", aggr.MeanAggregation: "mean"}
+_STEPS = {"propagate": ("message", "aggregate"), "edge_updater": ("edge_update",)}
+_REASONS = "_neutron_reasons"
+
+
+class Passing:
+    """The layer holds it under the name of the method, in front of the class's own."""
+
+    def __init__(self, layer: MessagePassing, name: str, inner: Callable[..., Any] | None) -> None:
+        """`inner` is what the layer itself held under that name, as it does while it explains."""
+        self.layer, self.name, self.inner = layer, name, inner
+
+    def stock(self, *args: Any, **kwargs: Any) -> Any:
+        if self.inner is not None:
+            return self.inner(*args, **kwargs)
+        return getattr(type(self.layer), self.name)(self.layer, *args, **kwargs)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling() and not any(map(_is_divided, leaves((args, kwargs)))):
+            return self.stock(*args, **kwargs)
+        return self._call(args, kwargs)
+
+    @eager
+    def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        refuse_deferred(leaves((args, kwargs)))
+        if reason := self._obstacle():
+            return self._with_pyg(reason, args, kwargs)
+        call = Arguments.of(self.layer, self.name, self._is_generated(), args, kwargs)
+        if isinstance(call, str):
+            return self._with_pyg(call, args, kwargs)
+        if call.is_fused:  # Its `message_and_aggregate` meets the rules of any other code.
+            return self.stock(*args, **kwargs)
+        if call.group is ALONE:
+            advise_on_tables(self.layer, call.features)
+        is_small = call.elements < SMALL
+        if call.num_edges < 2 or (is_small and call.group.size == 1 and not call.divides_edges):
+            notes.note(notes.WHOLE, "the graph is small")
+            return self.stock(*args, **kwargs) if call.group is ALONE else self._on_whole(call)
+        try:
+            with _repeatable(self.layer, call.device):
+                out = self._traced(call, is_small)
+        except Untraceable as error:
+            if error.lasts:
+                vars(self.layer).setdefault(_REASONS, {})[self.name] = error.reason
+            reason = error.reason
+        else:
+            return self._updated(call, out)
+        return self._with_pyg(reason, args, kwargs)
+
+    def _is_generated(self) -> bool:
+        function = self.inner or getattr(type(self.layer), self.name)
+        return is_generated(function, self.name)
+
+    def _obstacle(self) -> str | None:
+        layer = self.layer
+        if _compat.is_transforming() or torch.jit.is_tracing() or torch.compiler.is_exporting():
+            return "a trace, an export or a torch.func transform"
+        if layer.explain:
+            return "an explanation in progress"
+        if _compat.has_message_hooks(layer):
+            return "message passing hooks"
+        if overrides(layer, self.name):
+            return f"its own '{self.name}'"
+        if layer.decomposed_layers > 1:
+            return "decomposed_layers"
+        return vars(layer).get(_REASONS, {}).get(self.name)
+
+    def _with_pyg(self, reason: str, args: Any, kwargs: Any) -> Any:
+        args, kwargs = fallback.gather_for(self.layer, reason, (args, kwargs))
+        return self.stock(*args, **kwargs)
+
+    def _on_whole(self, call: Arguments) -> Any:
+        """For a graph that is all here, or has next to no edges."""
+        values = call.collected(_STEPS[self.name], fallback.whole)
+        return self._updated(call, call.divided(self._steps([values])))
+
+    def _traced(self, call: Arguments, is_small: bool) -> Any:
+        trace = Trace(call.tile(), call.num_edges, is_small)
+        try:
+            return trace.finish([self._steps([call.deferred(trace, _STEPS[self.name])], trace)])
+        except _OF_CODE as error:
+            if call.elements > AFFORDABLE or is_out_of_memory(error):
+                raise
+            raise Untraceable(f"an error on deferred tensors ({error!r:.80})", False) from error
+        finally:
+            trace.is_over = True
+
+    def _steps(self, boxed: list[dict[str, Any]], trace: Trace | None = None) -> Any:
+        """PyG's steps up to `update`. No reference to their arguments outlives them."""
+        layer, values = self.layer, boxed.pop()
+        pick = layer.inspector.collect_param_data
+        if self.name == "edge_updater":
+            return layer.edge_update(**pick("edge_update", values))
+        message = layer.message(**pick("message", values))
+        if trace is not None and _has_stock_aggregate(layer):
+            module, axis = layer.aggr_module, layer.node_dim
+            if type(module) in _LINEAR:
+                out = as_product(trace, message, axis, _LINEAR[type(module)])
+            else:
+                out = as_sequences(trace, module, message, values["index"], axis)
+            if out is not None:
+                return out
+        return layer.aggregate(message, **pick("aggregate", values))
+
+    def _updated(self, call: Arguments, out: Any) -> Any:
+        if self.name == "edge_updater":
+            return out
+        values = call.collected(["update"], lambda x: x)
+        return self.layer.update(out, **self.layer.inspector.collect_param_data("update", values))
+
+
+def reach(layer: MessagePassing) -> None:
+    """Puts a `Passing` before each of the two methods, unless one is there."""
+    for name in _STEPS:
+        held = vars(layer).get(name)
+        if not isinstance(held, Passing) or held.layer is not layer:
+            inner = held.inner if isinstance(held, Passing) else held
+            vars(layer)[name] = Passing(layer, name, inner)
+
+
+def is_generated(function: Any, name: str) -> bool:
+    """PyG writes a `propagate` and an `edge_updater` for each class from a template."""
+    return getattr(getattr(function, "__func__", function), "__module__", "").endswith(f"_{name}")
+
+
+def overrides(layer: MessagePassing, name: str) -> bool:
+    """Whether the user has written this method. A generated one hides those of the bases."""
+    held = vars(layer).get(name)
+    function = (held.inner if isinstance(held, Passing) else held) or getattr(type(layer), name)
+    function = getattr(function, "__func__", function)
+    return not is_generated(function, name) and function is not getattr(MessagePassing, name)
+
+
+def _has_stock_aggregate(layer: MessagePassing) -> bool:
+    is_stock = getattr(layer.aggregate, "__func__", None) is MessagePassing.aggregate
+    module = layer.aggr_module
+    return is_stock and module is not None and not _compat.has_forward_hooks(module)
+
+
+def _is_divided(x: Any) -> bool:
+    return isinstance(x, NodeTensor | NodeView | Graph)
+
+
+@contextmanager
+def _repeatable(layer: MessagePassing, device: torch.device) -> Iterator[None]:
+    """If the call has to start again, it does so with the same buffers and random values."""
+    buffers = [(x, x.clone()) for x in layer.buffers() if type(x) is Tensor]
+    on_cpu = torch.get_rng_state()
+    on_gpu = torch.cuda.get_rng_state(device) if device.type == "cuda" else None
+    try:
+        yield
+    except Untraceable:
+        for x, old in buffers:
+            x.data.copy_(old)
+        torch.set_rng_state(on_cpu)
+        if on_gpu is not None:
+            torch.cuda.set_rng_state(on_gpu, device)
+        raise
