@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ..graph.forms import is_matrix
 from ..kernels.eager import eager
+from ..tensor.rules.gathering import without_view
 from .executor import Executor
 from .inputs import LayerGraph
 from .reduction import Extreme, Reduction
@@ -70,6 +71,7 @@ class ChunkedPropagator:
             raise ValueError(f"'reduce' must be one of {', '.join(REDUCTIONS)} (got {reduce!r})")
         if reduce in ("max", "min") and _has_weights(edge_index, edge_weight):
             raise ValueError(f"reduce={reduce!r} takes no edge weights")
+        x = without_view(x, "propagate")
         graph = LayerGraph("propagate", self, edge_index, edge_weight)
         executor = Executor({"x": x if x.dim() == 2 else x.reshape(len(x), x.shape[1:].numel())})
         executor.add([Aggregate(reduction_for(reduce, graph))])

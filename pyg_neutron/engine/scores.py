@@ -15,6 +15,7 @@ from ..ops.spmm import sddmm
 from ..tensor import NodeTensor, group_of, local_of
 from ..tensor.equality import equal_on_all_ranks
 from ..tensor.parameters import replicate_all
+from ..tensor.rules.gathering import whole_of, without_view
 from ..tensor.rules.lookups import checked_ids, named_rows
 from .divided import DividedGraph
 from .inputs import refuse_deferred
@@ -39,6 +40,7 @@ def edge_dot(x: Tensor, y: Tensor, edge_index: Tensor) -> Tensor:
         A plain tensor of shape `[E]`.
     """
     refuse_deferred((x, y, edge_index))
+    x, y, edge_index = without_view(x, NAME), without_view(y, NAME), whole_of(edge_index, NAME)
     group = group_of(x, y)
     is_stored = isinstance(edge_index, DividedGraph) and group.size > 1 and not edge_index._edited()
     with Agreement(group, NAME) as agreement:

@@ -23,14 +23,21 @@ from ..graph import Graph
 from ..graph.forms import is_matrix
 from ..ops.expressions import Space
 from ..tensor import NodeTensor, group_of, layout_of
-from ..tensor.node_view import divided_axis, divided_rows, on_axis, rows_first
+from ..tensor.node_view import divided_axis, divided_rows, on_axis
 from ..tensor.rules.call import leaves, map_tensors
+from ..tensor.rules.gathering import whole_of
 from . import fallback
 
 _STEPS = {"propagate": ("message", "aggregate", "update"), "edge_updater": ("edge_update",)}
 
 
 class Arguments:
+    """Sides are numbered as the rows of an `edge_index`. Messages go from side `j` to side `i`.
+
+    PyG's generated methods and its general ones differ for pairs and sparse matrices, so this
+    follows whichever the layer has.
+    """
+
     def __init__(
         self,
         layer: MessagePassing,
@@ -43,9 +50,8 @@ class Arguments:
         self.layer, self.name, self.graph, self.kwargs = layer, name, graph, kwargs
         self.is_generated = is_generated
         self.i, self.j = (1, 0) if layer.flow == "source_to_target" else (0, 1)
-        self.size: list[Any] = _compat.stated_size(
-            layer, graph, size if is_generated or name == "propagate" else None
-        )
+        size = size if is_generated or name == "propagate" else None
+        self.size: list[Any] = _compat.stated_size(layer, graph, size)
         self.is_fused = name == "propagate" and layer.fuse and is_matrix(graph)
         self.ends: dict[str, Any] = {}  # For `x_j`, the `x` that it comes from.
         self.on_side: tuple[list[Tensor], list[Tensor]] = ([], [])
@@ -67,6 +73,7 @@ class Arguments:
         if len(args) > 2 - is_generated or "edge_index" not in given:
             return "arguments that are passed by position"
         graph, size = given.pop("edge_index"), given.pop("size", None)
+        graph = whole_of(graph, type(layer).__name__)
         call = cls(layer, name, is_generated, graph, size, given)
         return call._obstacle() or call
 
@@ -84,10 +91,8 @@ class Arguments:
             x = x[int(name.endswith("_i")) if self.is_generated else side]
         elif isinstance(x, Tensor):
             self._count(x, side)
-        is_missing = (
-            self.is_generated and not isinstance(x, Tensor) and x is not inspect.Parameter.empty
-        )
-        self.ends[name] = None if is_missing else x
+        is_absent = x is inspect.Parameter.empty
+        self.ends[name] = x if isinstance(x, Tensor) or is_absent or not self.is_generated else None
 
     def _count(self, x: Any, side: int) -> None:
         if isinstance(x, Tensor):
@@ -102,19 +107,13 @@ class Arguments:
             return "having no tensor among its arguments"
         if isinstance(graph, Graph) and (graph._topology.budget or graph._topology.outside):
             return "a memory budget or a receptive field"
-        if isinstance(graph, Tensor) and is_matrix(graph):
-            is_usual = graph.layout == torch.sparse_csr or (
-                graph.layout == torch.sparse_coo and graph.is_coalesced()
-            )
-            if not is_usual:
-                return f"a sparse matrix of layout {graph.layout} that is not sorted by row"
+        if isinstance(graph, Tensor) and is_matrix(graph) and not _is_sorted_by_row(graph):
+            return f"a sparse matrix of layout {graph.layout} that is not sorted by row"
         if is_matrix(graph) and "edge_index" in self.names_of(*_STEPS[self.name]):
             return "a sparse matrix as its 'edge_index'"
-        for name, x in self.ends.items():
+        for name, x in ((name, x) for name, x in self.ends.items() if isinstance(x, Tensor)):
             count = self.count(self.j if name.endswith("_j") else self.i)
-            if isinstance(x, Tensor) and (
-                x.size(self.layer.node_dim) != count or x.layout != torch.strided
-            ):
+            if x.size(self.layer.node_dim) != count or x.layout != torch.strided:
                 return "sparse features, or a pair of them with flow='target_to_source'"
         return None
 
@@ -130,10 +129,8 @@ class Arguments:
     def _counts_by_ids(self) -> list[int]:
         """Without a size or features on nodes, PyG's result ends at the last target."""
         counts = [int(self.graph[side].max()) + 1 if self.num_edges else 0 for side in (0, 1)]
-        is_stored = isinstance(self.graph, Graph)
-        counts[self.j] = max(
-            counts[self.j], self.graph._topology.size[self.j] if is_stored else counts[self.i]
-        )
+        known = self.graph._topology.size if isinstance(self.graph, Graph) else counts[::-1]
+        counts[self.j] = max(counts[self.j], known[self.j])
         return counts
 
     @cached_property
@@ -178,9 +175,7 @@ class Arguments:
         dim, found = self.layer.node_dim, []
         for at, side in enumerate((self.j, self.i)):
             given = (*self.on_side[side], *self.on_side[1 - side])
-            divided = [
-                rows_first(x, dim % x.dim()) for x in given if divided_axis(x) == dim % x.dim()
-            ]
+            divided = [divided_rows(x) for x in given if divided_axis(x) == dim % x.dim()]
             known = [*(layout_of(x) for x in divided if not layout_of(x).ends), *stored[at:][:1]]
             fitting = next((rows for rows in known if rows.total == self.count(side)), None)
             any_rows = next(layout_of(x) for x in self.tensors if isinstance(x, NodeTensor))
@@ -209,9 +204,9 @@ class Arguments:
 
         if self.name == "edge_updater":
             return out
-        return (
-            (convert(out[0]), *out[1:]) if type(out) is tuple and out else map_tensors(convert, out)
-        )
+        if type(out) is tuple and out:  # The others may be on edges.
+            return convert(out[0]), *out[1:]
+        return map_tensors(convert, out)
 
     def collected(
         self, steps: Sequence[str], convert: Callable[[Tensor], Tensor]
@@ -223,10 +218,9 @@ class Arguments:
             found["ptr"] = self._ptr(steps)
         for name in (name for name in names if name not in layer.special_args):
             x = map_tensors(convert, self.ends[name] if name in self.ends else self._other(name))
-            is_lifted = name in self.ends and isinstance(x, Tensor)
-            found[name] = (
-                _compat.lift(layer, x, found[f"edge_index{name[-2:]}"]) if is_lifted else x
-            )
+            if name in self.ends and isinstance(x, Tensor):
+                x = _compat.lift(layer, x, found[f"edge_index{name[-2:]}"])
+            found[name] = x
         return found
 
     # For a trace.
@@ -239,13 +233,9 @@ class Arguments:
 
     @cached_property
     def _values(self) -> Tensor | None:
-        if not is_matrix(self.graph):
-            return None
-        return (
-            self.graph.storage.value()
-            if isinstance(self.graph, SparseTensor)
-            else self.graph.values()
-        )
+        if isinstance(self.graph, SparseTensor):
+            return self.graph.storage.value()
+        return self.graph.values() if is_matrix(self.graph) else None
 
     def tile(self) -> EdgeTile:
         has_vectors = self._values is not None and self._values.dim() > 1
@@ -283,41 +273,39 @@ class Arguments:
             elif name in self.ends:
                 found[name] = self.ends[name]
             else:
-                found[name] = trace.perhaps_on_rows(
-                    self._other(name), (0, dim), "edges", is_foreign=True
-                )
+                x = self._other(name)
+                found[name] = trace.perhaps_on_rows(x, (0, dim), "edges", is_foreign=True)
         return found
 
     def _other(self, name: str) -> Any:
         """A sparse matrix's values stand in for a missing argument on edges."""
         given, values = self.kwargs.get(name, inspect.Parameter.empty), self._values
-        takers = [
-            x
-            for x in ("edge_weight", "edge_attr", "edge_type")
-            if x in self.names_of(*_STEPS[self.name])
-        ]
-        if (
-            given is not None
-            or values is None
-            or name not in takers[: 1 if self.is_generated else 3]
-        ):
+        if given is not None or values is None:
             return given
+        taken = set(self.names_of(*_STEPS[self.name]))
+        takers = [x for x in ("edge_weight", "edge_attr", "edge_type") if x in taken]
+        if name not in (takers[:1] if self.is_generated else takers):
+            return None
         is_kept = not self.is_generated and isinstance(self.graph, SparseTensor)
         return None if name == "edge_attr" and values.dim() == 1 and not is_kept else values
 
     def _ptr(self, steps: Sequence[str]) -> Tensor | None:
         """PyG has one only for some sorted graphs, so code that also takes `index` needs none."""
-        layer = self.layer
+        layer, graph = self.layer, self.graph
         has_own = getattr(layer.aggregate, "__func__", None) is not MessagePassing.aggregate
-        for step in steps:
+
+        def needs_ptr(step: str) -> bool:
             names = layer.inspector.get_param_names(step)
-            if "ptr" in names and ("index" not in names or (step == "aggregate" and has_own)):
-                if isinstance(self.graph, Tensor) and self.graph.layout == torch.sparse_csr:
-                    return self.graph.crow_indices()
-                is_sorted = isinstance(self.graph, EdgeIndex | SparseTensor)
-                return (
-                    _compat.special_arguments(layer, self.graph, self.size)["ptr"]
-                    if is_sorted
-                    else None
-                )
-        return None
+            return "ptr" in names and ("index" not in names or (step == "aggregate" and has_own))
+
+        if not any(map(needs_ptr, steps)):
+            return None
+        if isinstance(graph, EdgeIndex | SparseTensor):
+            return _compat.special_arguments(layer, graph, self.size)["ptr"]
+        return graph.crow_indices() if graph.layout == torch.sparse_csr else None
+
+
+def _is_sorted_by_row(matrix: Tensor) -> bool:
+    if matrix.layout == torch.sparse_coo:
+        return matrix.is_coalesced()
+    return matrix.layout == torch.sparse_csr

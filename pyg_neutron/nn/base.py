@@ -24,6 +24,7 @@ from ..tensor import NodeTensor, layout_like, layout_of, local_of
 from ..tensor.node_view import NodeView
 from ..tensor.parameters import advise_on_tables
 from ..tensor.rules.call import leaves
+from ..tensor.rules.gathering import without_view
 from . import fallback, watching
 from .passing import is_generated, overrides, reach
 
@@ -90,7 +91,7 @@ class TPLayer(MessagePassing):
         notes.note(notes.FUSED)
         if not isinstance(source, NodeTensor):
             advise_on_tables(self, [source])
-        values = {"x": source, **others}
+        values = {"x": source, **{name: without_view(x, name) for name, x in others.items()}}
         if target is not None and target is not source:
             values["x_dst"] = target
         is_small = all(map(_is_small, values.values()))

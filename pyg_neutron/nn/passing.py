@@ -17,7 +17,7 @@ from torch_geometric.nn import MessagePassing, aggr
 from .. import _compat
 from ..distributed import ALONE, notes
 from ..engine.inputs import Untraceable, refuse_deferred
-from ..engine.messages import Trace, as_product, as_sequences
+from ..engine.messages import Deferred, Trace, as_product, as_sequences
 from ..graph import Graph
 from ..kernels.eager import eager
 from ..kernels.memory import is_out_of_memory
@@ -51,9 +51,21 @@ class Passing:
         return getattr(type(self.layer), self.name)(self.layer, *args, **kwargs)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling() and not any(map(_is_divided, leaves((args, kwargs)))):
+        given = leaves((args, kwargs))
+        if any(map(_is_ours, given)):
+            return self._call(args, kwargs)
+        if torch.compiler.is_compiling() or self._is_surely_small(given):
             return self.stock(*args, **kwargs)
         return self._call(args, kwargs)
+
+    def _is_surely_small(self, given: list[Any]) -> bool:
+        """A quick test for mini-batches, where reading the arguments would cost too much."""
+        graph, dim = given[0] if given else None, self.layer.node_dim
+        if type(graph) is not Tensor or graph.layout != torch.strided or notes.thread.listeners:
+            return False
+        tensors = [x for x in given[1:] if isinstance(x, Tensor) and -x.dim() <= dim < x.dim()]
+        width = max((x.numel() // max(1, min(len(x), x.size(dim))) for x in tensors), default=1)
+        return graph.numel() // 2 * width < SMALL
 
     @eager
     def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -113,9 +125,13 @@ class Passing:
         trace = Trace(call.tile(), call.num_edges, is_small)
         try:
             return trace.finish([self._steps([call.deferred(trace, _STEPS[self.name])], trace)])
+        except Untraceable:
+            trace.undo_writes()
+            raise
         except _OF_CODE as error:
             if call.elements > AFFORDABLE or is_out_of_memory(error):
                 raise
+            trace.undo_writes()
             raise Untraceable(f"an error on deferred tensors ({error!r:.80})", False) from error
         finally:
             trace.is_over = True
@@ -172,8 +188,8 @@ def _has_stock_aggregate(layer: MessagePassing) -> bool:
     return is_stock and module is not None and not _compat.has_forward_hooks(module)
 
 
-def _is_divided(x: Any) -> bool:
-    return isinstance(x, NodeTensor | NodeView | Graph)
+def _is_ours(x: Any) -> bool:
+    return isinstance(x, (NodeTensor, NodeView, Graph, Deferred))
 
 
 @contextmanager

@@ -107,6 +107,10 @@ MIXING = {
     "function": lambda s, m, a: Reversed.apply(m),
     "no_grad": lambda s, m, a: without_gradient(m),
     "checkpoint": lambda s, m, a: checkpoint(s.lin, m, use_reentrant=False),
+    "moving average": lambda s, m, a: (s.lin(m), s.lin.bias.data.mul_(0.9))[0],
+    "statistics": lambda s, m, a: m * s.norm.running_var + s.norm(m),
+    "filled view": lambda s, m, a: m * (z := m.new_ones(m.shape), z[:2].zero_())[0],
+    "copied view": lambda s, m, a: (y := (m * 1).t(), y.contiguous().add_(1))[0].t(),
     "flat": lambda s, m, a: m.reshape(-1, 2).softmax(1).view(-1, WIDTH),
 }
 STEPS = ALONE | MIXING
@@ -238,7 +242,25 @@ def test_every_form_of_graph_and_pairs():
         compare_with_pyg(layer, (data.x, None), index, data.edge_weight[:, None], size=(23, 7))
 
 
-@pytest.mark.ranks(1, 3)
+def test_the_gradient_of_a_kept_tensor():
+    class Keeping(pyg.EdgeConv):
+        def message(self, x_j, index):
+            self.logit = self.nn(x_j)
+            self.alpha = softmax(self.logit, index)
+            return x_j * self.alpha * self.logit * (self.logit.mean() if self.mixes else 1)
+
+    data = random_data(features=WIDTH)
+    for mixes in (False, True):
+        reference, found = Keeping(nn.Linear(WIDTH, 1), "sum").double(), []
+        reference.mixes = mixes
+        for layer in (pn.parallelize(copy.deepcopy(reference)), reference):
+            with in_blocks():
+                loss = layer(data.x, data.edge_index).square().sum()
+            found.append(torch.autograd.grad(loss, [layer.logit, layer.alpha]))
+        assert_same(*found)
+
+
+@pytest.mark.ranks(1, 2)
 def test_aggregations():
     data, kinds = random_data(features=WIDTH), pyg.aggr
     index = sort_edge_index(data.edge_index, sort_by_row=False)

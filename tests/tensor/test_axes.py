@@ -80,7 +80,19 @@ def test_views_in_custom_functions_hooks_and_grad():
         view = x[None] * 1
         return torch.autograd.grad(view.sin().sum(), view, create_graph=True)[0]
 
+    def written_through_a_reshape(x):
+        (stacked := torch.stack([x, -x])).reshape(2 * NODES, 8).mul_(3)
+        return stacked + x.t().contiguous().view(-1)[:8]
+
+    def as_a_graph(x):
+        return (
+            pn.propagate(x, torch.stack([x.argmax(1), x.argmin(1)]))
+            + pn.propagate(x[:8].t(), torch.eye(8).long()[:2]).sum()
+        )
+
     for function in (lambda x: Doubled.apply(x.t()), Doubled.apply, with_hook, with_grad):
+        compare(function, divide)
+    for function in (written_through_a_reshape, as_a_graph):
         compare(function, divide)
 
 

@@ -35,6 +35,7 @@ def _rule(names: str) -> Callable[[Rule], Rule]:
 def expression_of(x: Tensor, trace: Trace, space: Space, axis: int, name: str) -> Expression:
     """Any tensor, as one with such rows along `axis`."""
     if not isinstance(x, Deferred):
+        trace.watch(x)
         return trace.input(x, space, axis)
     if (x.expression.space, x.expression.axis) == (space, axis):
         return x.expression
@@ -111,6 +112,7 @@ def _from_ends(call: Call, trace: Trace) -> Any:
     if end == "targets":
         return Deferred(trace, trace.lifted(expression_of(x, trace, end, axis, call.name)))
     x = trace.values([x], call.name)[0] if isinstance(x, Deferred) else x
+    trace.watch(x)
     return Deferred(trace, trace.on_edges(x, end, axis))
 
 

@@ -49,7 +49,7 @@ def as_product(trace: Trace, message: object, axis: int, reduce: str) -> Tensor 
     expression, tile = message.expression, trace.tile
     if not -message.dim() <= axis < message.dim() or axis % message.dim() != expression.axis:
         return None
-    if (found := _factors(expression)) is None or not trace.is_unchanged(x for x in found if x):
+    if (found := _factors(expression)) is None:
         return None
     (features, weights), x = found, found[0].tensor
     assert x is not None
@@ -61,6 +61,7 @@ def as_product(trace: Trace, message: object, axis: int, reduce: str) -> Tensor 
             return None
         weight = weight if weight.dim() == 1 else weight.flatten()
         tile.require_equal([] if isinstance(weight, NodeTensor) else [weight])
+    trace.computes([expression], stores=False)
     size = (trace.counts["sources"], trace.counts["targets"])
     size = size if tile.flow == "source_to_target" else size[::-1]
     graph = LayerGraph(tile.name, SETTINGS, tile.edge_index, weight, tile.flow, size)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextlib import nullcontext
+from copy import deepcopy
 from functools import partial
 from typing import Any
 
@@ -29,11 +30,12 @@ _RESHAPES = set(
     functions_named("view reshape view_as reshape_as flatten unflatten squeeze unsqueeze")
 )
 _KEEP_IDS = _RESHAPES | set(functions_named("expand expand_as broadcast_to contiguous repeat long"))
+_CONVERSIONS = set(functions_named(axes.CONVERSIONS))
 _PRODUCTS = set(functions_named("mul multiply __mul__ __rmul__"))
 _LENDERS = set(functions_named("view_as reshape_as expand_as type_as to"))
 # These concern a tensor's place in autograd's graph, or its memory.
 _UNTRACEABLE = {"requires_grad_", "requires_grad", "grad", "data", "backward", "detach_"}
-_UNTRACEABLE |= {"data_ptr", "untyped_storage", "stride", "as_strided"}
+_UNTRACEABLE |= {"retain_grad", "data_ptr", "untyped_storage", "stride", "as_strided"}
 
 
 def _dispatch(func: Any, args: Any, kwargs: Any) -> Any:
@@ -143,7 +145,7 @@ def _record(call: Call, found: axes.RowWise, lead: Deferred, trace: Trace) -> An
         make = partial(_real_result, call, trace) if is_cheap and out is result else None
         return Deferred(trace, own, base.memory, make)
 
-    is_same = result is samples[0] and not call.in_place and call.func not in _RESHAPES
+    is_same = result is samples[0] and not call.in_place and call.func in _CONVERSIONS
     if is_same and isinstance(call.input, Deferred):  # As for `x.to(x.dtype)`.
         return call.input
     return map_tensors(wrap, result)
@@ -169,6 +171,8 @@ def _replay(
     """`run(count, *tensors)`. It refers to none of the tensors, and writes to none."""
     slots = {id(x): torch.empty(0) for x in tensors}
     template, run = call.mapped(lambda x: slots[id(x)]), found.run
+    memo = {id(slot): slot for slot in slots.values()}  # The caller may change a list of ids later.
+    template.args, template.kwargs = deepcopy((template.args, template.kwargs), memo)
     places = {id(slot): at for at, slot in enumerate(slots.values())}
     written = places[id(template.input)] if call.in_place else None
     cast = torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else None

@@ -16,7 +16,7 @@ from ...ops.blocks import EdgesByTarget
 from ...ops.expressions import Expression
 from ...tensor import NodeTensor, facts_of, layout_of, local_of
 from ...tensor.equality import equal_on_all_ranks
-from ...tensor.node_view import NodeView, divided_rows, on_axis, rows_first
+from ...tensor.node_view import NodeView, divided_axis, divided_rows, on_axis, rows_first
 from ...tensor.parameters import replicate_all
 from ...tensor.rules.gathering import whole_of
 from ...tensor.rules.local import moved_rows
@@ -55,16 +55,14 @@ class EdgeTile:
 
         def compute() -> EdgesByTarget:
             (rowptr, sources), rows, ids = topology.csr(end), topology.order(end), None
-            if isinstance(topology, Shard):
-                ids = topology.edge_layout().own_ids(topology.device)
-                given = topology.given_order().long()
-                rows = torch.searchsorted(
-                    ids, given if rows is None else given[rows], out_int32=True
-                )
             targets = kernels.expand(rowptr, len(sources))
-            return EdgesByTarget(
-                rowptr, sources, targets, rows, ids, self.targets.own_ids(rowptr.device)
-            )
+            if isinstance(topology, Shard):  # It has the edges from its own sources first.
+                ids, given = topology.edge_layout().own_ids(topology.device), topology.given_order()
+                rows = torch.searchsorted(ids, topology.sort(given.long(), end), out_int32=True)
+                order = (targets.long() * len(rows) + rows).argsort()
+                sources, rows = sources[order], rows[order]
+            own = self.targets.own_ids(rowptr.device)
+            return EdgesByTarget(rowptr, sources, targets, rows, ids, own)
 
         return topology.derive(("by target", end), compute)
 
@@ -102,12 +100,11 @@ class EdgeTile:
     def _whole_or_divided(self, input: Expression) -> Tensor:
         x = input.tensor
         assert x is not None
-        rows, axis = (x.rows, x.axis) if isinstance(x, NodeView) else (x, 0)
-        if not isinstance(rows, NodeTensor):
+        rows = divided_rows(x)
+        is_here = isinstance(rows, NodeTensor) and layout_of(rows).group is self.group
+        if is_here and input.reads != "whole" and divided_axis(x) == input.axis:
             return x
-        if input.reads != "whole" and axis == input.axis and layout_of(rows).group is self.group:
-            return x
-        return on_axis(whole_of(rows, self.name), axis)
+        return whole_of(x, self.name)
 
     def _rows(self, x: Tensor, input: Expression) -> Tensor:
         key = (id(x), stored_version(x), input.reads, input.axis)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -12,7 +12,8 @@ from torch import Tensor
 from ... import _compat
 from ...distributed import notes
 from ...distributed.agreement import Agreement, hash_of
-from ...kernels.memory import is_out_of_memory
+from ...kernels import memory
+from ...kernels.digest import digests
 from ...ops.blocks import Block, Program, has_large_hub, run_by_blocks
 from ...ops.expressions import Expression, Space, in_order
 from ...ops.segments import along, take
@@ -22,6 +23,8 @@ from ...tensor.rules.call import leaves, map_tensors
 from ..inputs import Untraceable
 from .deferred import Deferred, Memory
 from .tile import EdgeTile, stored_version
+
+WATCHED = 1 << 20  # Elements. In a larger weight, only the writes that torch counts are noticed.
 
 
 class Trace:
@@ -40,6 +43,8 @@ class Trace:
         self.ran_blocks = self.is_over = False
         self._deferred: list[weakref.ref[Deferred]] = []
         self._versions: dict[Expression, int] = {}
+        self._first_values: dict[int, tuple[Tensor, Tensor]] = {}
+        self._passed: set[Expression] = set()  # Those that were computed, but not stored.
 
     def remember(self, x: Deferred) -> None:
         self._deferred.append(weakref.ref(x))
@@ -62,14 +67,28 @@ class Trace:
     def input(self, x: Tensor, reads: Space, axis: int = 0) -> Expression:
         """The tensor as blocks read it."""
         space: Space = "edges" if reads == "sources" else reads
-        if type(x) is Tensor and x.is_inference() and reads == "whole":
-            x = x.clone()  # Its edits are not counted.
         found = Expression(space, axis, x.shape, x.dtype, x.requires_grad, tensor=x, reads=reads)
         if reads == "sources":
             found.shape = torch.Size(found.shape_for(self.counts["edges"]))
             found.requires_grad = x.requires_grad and torch.is_grad_enabled()
         self._versions[found] = stored_version(x)
         return found
+
+    def watch(self, x: Tensor) -> None:
+        """torch counts no write through `.data`, nor batch norm's to its statistics."""
+        is_small = memory.is_plain(x) and x.numel() <= WATCHED and 0 not in x.stride()
+        if is_small and id(x) not in self._first_values:
+            self._first_values[id(x)] = (x, x.detach().clone())
+
+    def _written(self) -> list[tuple[Tensor, Tensor]]:
+        pairs = list(self._first_values.values())
+        found = iter(digests([x for pair in pairs for x in pair]))
+        return [pair for pair in pairs if next(found) != next(found)]
+
+    def undo_writes(self) -> None:
+        """Before the call starts again."""
+        for x, first in self._written():
+            x.data = x.data.copy_(first) if x.shape == first.shape else first
 
     def on_edges(self, x: Tensor, end: Space, axis: int) -> Expression:
         """For each edge, the row of its source or target."""
@@ -116,11 +135,23 @@ class Trace:
         missing = [x.expression for x in tensors if x.make is None and not x.expression.is_stored]
         if name is not None and any(x.space == "edges" for x in missing):
             self.stored_for = self.stored_for or name
-        self._evaluate(list(dict.fromkeys(missing)))
+        for x in (x for x in tensors if x.fill is not None):  # The caller may take a view of it.
+            made = self.input(x.make(), x.expression.space, x.expression.axis)  # type: ignore[misc]
+            x.expression, x.make, x.fill = made, None, None
+        # One that another depends on comes first, so that the gradient passes through it.
+        inner = set(in_order(operand for x in missing for operand in x.operands))
+        for first in in_order(missing):
+            self._evaluate([first] if first in inner and first in missing else [])
+        self._evaluate([x for x in dict.fromkeys(missing) if not x.is_stored])
         return [x.make() if x.make else x.expression.tensor for x in tensors]  # type: ignore[misc]
 
-    def is_unchanged(self, inputs: Iterable[Expression]) -> bool:
-        return all(self._versions[x] == stored_version(x.tensor) for x in inputs)  # type: ignore[arg-type]
+    def computes(self, outputs: Sequence[Expression], stores: bool = True) -> None:
+        """To be called before these get their values, or enter a product."""
+        order = in_order(outputs)
+        inputs = [(x, x.tensor) for x in order if x.tensor is not None]
+        if any(self._versions[x] != stored_version(held) for x, held in inputs) or self._written():
+            raise Untraceable("a write to a tensor that the message has read")
+        self._passed.update(x for x in order if not (x.is_stored or (stores and x in outputs)))
 
     def _evaluate(self, outputs: list[Expression]) -> None:
         if not outputs:
@@ -133,8 +164,7 @@ class Trace:
                 self._evaluate(sums)
                 return self._evaluate([x for x in outputs if not x.is_stored])
         program, tile = Program(outputs), self.tile
-        if not self.is_unchanged(program.inputs):
-            raise Untraceable("a write to a tensor that the message has read")
+        self.computes(outputs)
         with torch.set_grad_enabled(self.mode[0]):
             inputs = tile.local_inputs(program.inputs, self.trusted)
             is_private = [x.reads == "sources" and tile.group.size > 1 for x in program.inputs]
@@ -156,7 +186,7 @@ class Trace:
             try:
                 outs = run()
             except (IndexError, ValueError, RuntimeError) as error:
-                if is_out_of_memory(error):
+                if memory.is_out_of_memory(error):
                     raise
                 failure = error
             agreement.compare(failure is None, self.history)
@@ -178,9 +208,10 @@ class Trace:
             agreement.compare([x() is None for x in self._deferred])
         if not agreement.alike:
             raise Untraceable("a tensor that only some ranks keep", lasts=False)
-        self.values([x for x in self.alive() if x.expression.space == "edges"])
-        found = dict(zip(map(id, returned), self.values(returned), strict=True))
-        self.values(kept)
+        if any(x.expression.requires_grad and x.expression in self._passed for x in kept):
+            raise Untraceable("a kept tensor whose gradient would miss a path")
+        values = self.values([*returned, *kept])
+        found = dict(zip(map(id, returned), values, strict=False))
         result = map_tensors(lambda x: found.get(id(x), x), result)
         del returned, kept
         self._replace_survivors(set(map(id, found.values())))
@@ -191,7 +222,8 @@ class Trace:
         survivors = self.alive()
         values = self.values(survivors)
         self._deferred.clear()
-        self._versions.clear()
+        for table in (self._versions, self._first_values, self._passed):
+            table.clear()
         self.tile.forget()
         for x, value in zip(survivors, values, strict=True):
             _become(x, value, may_take=not x.memory.is_foreign and id(value) not in returned)

@@ -19,7 +19,7 @@ from ..node_tensor import NodeTensor
 from ..node_view import NodeView, divided_axis, divided_rows, on_axis, rows_first
 from . import axes, identity, losses
 from .call import RULES, Call, functions_named, leaves, map_tensors
-from .gathering import gathered
+from .gathering import gathered_view, whole_of
 from .local import localize
 from .reductions import warn_if_partial
 from .shapes import whole_meta
@@ -33,6 +33,7 @@ _VIEWS = {
     """),
 }
 _KEEP_STRIDES = set(functions_named(f"{axes.POINTWISE} {axes.CONVERSIONS}"))
+_IDS = (torch.int32, torch.int64)
 _REDUCTIONS = set(functions_named("sum mean var std amax amin"))
 _ON_ELEMENTS = set(functions_named("dropout rand_like randn_like"))
 
@@ -53,11 +54,13 @@ def _run(call: Call, found: axes.RowWise, lead: Tensor) -> Any:
         return NotImplemented
     if _compat.is_in_custom_function() and (isinstance(lead, NodeView) or call.func in _VIEWS):
         return NotImplemented  # Autograd would attach the Function to a view, and not to its rows.
+    if lead.dtype in _IDS and _leaves_first_axis(call, found, lead):
+        return NotImplemented  # Such as an `edge_index`, which other code must be able to read.
     lead = call.input if call.in_place else lead
     tensors = sorted(call.tensors(), key=lambda x: x is not lead)
     if call.name.endswith("_as") or call.name == "to":  # The others only lend a shape or a type.
         tensors = [lead]
-    given = [_brought(x, found.axes.get(id(x))) for x in tensors]
+    given = [_brought(x, found.axes.get(id(x)), call.name) for x in tensors]
     by_rows = [rows for x, rows in zip(tensors, given, strict=True) if id(x) in found.axes]
     source = by_rows[0]
     assert isinstance(source, NodeTensor)
@@ -69,7 +72,7 @@ def _run(call: Call, found: axes.RowWise, lead: Tensor) -> Any:
         for x, local in zip(tensors, localized[0].args, strict=True)
     }
     history = call.mapped(divided_rows).history()
-    has_ids = any(x.dtype in (torch.int32, torch.int64) for x in by_rows)  # These may be bad.
+    has_ids = any(x.dtype in _IDS for x in by_rows)  # These may be bad.
     with Agreement(rows.group, call.name, defer=True) if has_ids else nullcontext():
         result = found.run(call.mapped(lambda x: own.get(id(x), x)), rows.count)
     if call.in_place:
@@ -98,14 +101,20 @@ def _run(call: Call, found: axes.RowWise, lead: Tensor) -> Any:
     return map_tensors(wrap, result)
 
 
-def _brought(x: Tensor, axis: int | None) -> Tensor:
+def _leaves_first_axis(call: Call, found: axes.RowWise, lead: Tensor) -> bool:
+    turns = call.func in _VIEWS or call.name in ("stack", "__getitem__", "repeat", "tile")
+    if not turns or not any(x is lead for x in leaves(call.input)):
+        return False
+    ndim = call.mapped(_outline).run().dim()
+    return found.result_axis is not None and found.result_axis(ndim) > 0
+
+
+def _brought(x: Tensor, axis: int | None, name: str) -> Tensor:
     """With the rows first, if it has them."""
     if axis is not None and divided_axis(x) == axis:
         return rows_first(x, axis)
-    if isinstance(x, NodeView):
-        x = x.rows.full().movedim(0, x.axis)
-    elif isinstance(x, NodeTensor) and axis is not None:
-        x = x.full()
+    if isinstance(x, NodeView) or axis is not None:
+        x = whole_of(x, name)
     return x.movedim(axis, 0) if axis else x
 
 
@@ -166,11 +175,7 @@ def _refuse_stale(call: Call) -> None:
 
 
 def _gathered_view(name: str, x: Tensor) -> Tensor:
-    if not isinstance(x, NodeView):
-        return x
-    call = Call(torch.movedim, (x.rows, 0, x.axis), {})
-    call.name = name
-    return gathered(call)
+    return gathered_view(x, name) if isinstance(x, NodeView) else x
 
 
 def _merged(call: Call) -> Any:
@@ -191,7 +196,7 @@ def _on_elements(call: Call) -> Any:
     view = next(x for x in call.tensors() if isinstance(x, NodeView))
     if any(x.shape != view.shape for x in call.tensors()) or "batchmean" in call.kwargs.values():
         return NotImplemented
-    result = call.mapped(lambda x: _brought(x, view.axis)).run()
+    result = call.mapped(lambda x: _brought(x, view.axis, call.name)).run()
     if result is view.rows:
         view.link()
         return view

@@ -24,8 +24,15 @@ def note_gather(name: str, x: NodeTensor) -> None:
         notes.note_gather(name, x.numel() * x.itemsize, is_vector=x.numel() == len(x))
 
 
+def without_view(x: Any, name: str) -> Any:
+    """For code that takes a `NodeTensor` or a plain tensor, and nothing else."""
+    return whole_of(x, name) if isinstance(x, NodeView) else x
+
+
 def whole_of(x: Any, name: str) -> Any:
     """A `NodeTensor` as a plain tensor, to be read only. Anything else as it is."""
+    if isinstance(x, NodeView):
+        return whole_of(x.rows, name).movedim(0, x.axis)
     if not isinstance(x, NodeTensor):
         return x
     note_gather(name, x)
@@ -39,12 +46,18 @@ def _version(x: Tensor) -> int:
 class _Copy:
     """A gathered copy that stays in step with its `NodeTensor`."""
 
-    def __init__(self, source: NodeTensor, name: str, detach: bool) -> None:
+    def __init__(
+        self, source: NodeTensor, name: str, detach: bool, like: Tensor | None = None
+    ) -> None:
+        """If the copy is to lie in memory `like` another tensor, it is one even on one rank."""
+        self.is_separate = source._rows.group.size > 1 or like is not None
         self.source, self.name, self.rows = source, name, source._rows
         self.tracked = torch.is_grad_enabled() and not detach
         # Inference tensors do not count their edits.
         with torch.inference_mode(False), torch.set_grad_enabled(self.tracked):
             self.whole = whole_of(source, name)
+            if like is not None:
+                self.whole = torch.empty_like(like, device=source.device).copy_(self.whole)
         if detach:
             self.whole = self.whole.detach()
         self.shape = self.whole.shape
@@ -57,7 +70,7 @@ class _Copy:
         return _version(self.source._stored), self.source._edits[0]
 
     def refresh(self) -> None:
-        if self.rows.group.size > 1 and self._source_version() != self.versions[1]:
+        if self.is_separate and self._source_version() != self.versions[1]:
             with torch.set_grad_enabled(self.tracked):
                 self.whole.copy_(self.source._gather(self.name))
             self._note_versions()
@@ -71,7 +84,8 @@ class _Copy:
                 f"'{self.name}' cannot change the shape of a NodeTensor in place: use the form "
                 "that returns a new tensor"
             )
-        if (group := self.rows.group).size > 1:
+        if self.is_separate:
+            group = self.rows.group
             with Agreement(group, self.name) as agreement:
                 agreement.compare(self.whole)
             if not agreement.alike and not close_on_all_ranks(self.whole, group):
@@ -118,6 +132,14 @@ class GatheredView(Tensor):
             if not any(isinstance(x, GatheredView) for x in leaves((args[1:], kwargs))):
                 return func(outputs, *args[1:], **call.kwargs)
         return gathered(call)
+
+
+def gathered_view(x: NodeView, name: str) -> Tensor:
+    """With the strides that the whole tensor would have, so that it takes the same views."""
+    copy = _Copy(x.rows, name, detach=False, like=x.outline.movedim(x.axis, 0))
+    view = copy.whole.movedim(0, x.axis).as_subclass(GatheredView)
+    view._copy = copy
+    return view
 
 
 def _unwrapped(x: Tensor) -> Tensor:
