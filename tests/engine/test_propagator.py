@@ -9,6 +9,7 @@ from torch_geometric.utils import scatter
 import pyg_neutron as pn
 from pyg_neutron import kernels
 from pyg_neutron.distributed import Group
+from pyg_neutron.engine.transport import Transfer
 from pyg_neutron.kernels.cuda import segments
 
 from support import (
@@ -108,6 +109,8 @@ def test_exchanges_are_outstanding_while_chunks_are_computed(overlap):
     with (
         mock.patch.object(dist, "all_to_all_single", Watched),
         mock.patch.object(kernels, "product", watched_product),
+        # As on a slow link. Otherwise the counts would depend on the other ranks' pace.
+        mock.patch.object(Transfer, "is_ready", lambda transfer: transfer.trade is None),
     ):
         out = pn.ChunkedPropagator(2, overlap)(x, data.edge_index)
         forward = list(seen)
