@@ -75,6 +75,11 @@ def is_transforming() -> bool:
     return _core._are_functorch_transforms_active() or forward_ad._current_level >= 0
 
 
+def is_traced() -> bool:
+    """Whether only torch's own operations will do: in a trace, an export or a transform."""
+    return is_transforming() or torch.jit.is_tracing() or torch.compiler.is_exporting()
+
+
 @contextmanager
 def without_tracing() -> Iterator[None]:
     state = _core._get_tracing_state()

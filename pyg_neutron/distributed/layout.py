@@ -70,8 +70,13 @@ class Layout:
 
     def selected(self, counts: tuple[int, ...], positions: RowIds | None = None) -> Layout:
         """For some of these rows, which stay where they are."""
-        kind = {"divides_indexing": self.divides_indexing, "ends": self.ends}
-        return Layout(self.group, counts, positions=positions, **kind)  # type: ignore[arg-type]
+        return Layout(
+            self.group,
+            counts,
+            positions=positions,
+            divides_indexing=self.divides_indexing,
+            ends=self.ends,
+        )
 
     @property
     def signature(self) -> tuple[object, ...]:

@@ -73,9 +73,7 @@ class DividedGraph(PlacedGraph):
 
     def _row(self, at: int) -> NodeTensor:
         """`edge_index[at]`, with each id on the rank of its edge."""
-        shard = self.stored
-        ends = shard.derive("own ends", lambda: torch.stack(shard.own_edges()[:2]).int())
-        return NodeTensor(ends[at].long(), shard.edge_layout(), at % 2)
+        return NodeTensor(self.stored.own_ends()[at].long(), self.stored.edge_layout(), at % 2)
 
     @classmethod
     def __torch_function__(

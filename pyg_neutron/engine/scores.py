@@ -55,7 +55,7 @@ def edge_dot(x: Tensor, y: Tensor, edge_index: Tensor) -> Tensor:
     plain = [side for side in (x, y) if not isinstance(side, NodeTensor)]
     is_shared = agreement.alike and equal_on_all_ranks(NAME, plain, group)
     if isinstance(edge_index, DividedGraph) and is_stored and is_shared:
-        rows, own = edge_index.stored.edge_layout(), torch.stack(edge_index.stored.own_edges()[:2])
+        rows, own = edge_index.stored.edge_layout(), edge_index.stored.own_ends().long()
     else:
         rows = Layout.even(group if is_shared else ALONE, edge_index.size(1))
         own = edge_index[:, rows.own]
@@ -93,8 +93,7 @@ def _rows(x: Tensor, index: Tensor, group: Group, is_shared: bool) -> tuple[Tens
 
 
 def _scores(x: Tensor, y: Tensor, edge_index: Tensor) -> Tensor:
-    is_traced = _compat.is_transforming() or torch.jit.is_tracing() or torch.compiler.is_exporting()
-    if is_traced or edge_index.size(1) * x.size(1) < SMALL:
+    if _compat.is_traced() or edge_index.size(1) * x.size(1) < SMALL:
         return (x[edge_index[0].long()] * y[edge_index[1].long()]).sum(-1)
     dtype = torch.promote_types(x.dtype, y.dtype)
     operator = Operator(_topology(edge_index.to(x.device), (len(x), len(y))), end=1)

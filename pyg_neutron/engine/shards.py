@@ -227,17 +227,16 @@ class Shard(Topology):
         """That of a tensor with a row for each edge, on the rank of its target."""
 
         def compute() -> Layout:
-            own, ends = self.own_positions(), (self.cut.targets, self.cut.sources)
+            own = self.own_edges().positions.long().cpu()
             counts = tuple(count for (count,) in self.group.share(len(own)))
             rows = self.cut.targets.selected(counts, RowIds(self._edges_fingerprint, own))
-            return replace(rows, ends=ends)
+            return replace(rows, ends=(self.cut.targets, self.cut.sources))
 
         return self.derive("edge layout", compute)
 
-    def own_positions(self) -> Tensor:
-        """Those of `own_edges`, on the CPU."""
-        own, target = self._own_targets, self._ends()[1]
-        return self.positions[((target >= own.start) & (target < own.stop)).cpu()].long().sort()[0]
+    def own_ends(self) -> Tensor:
+        """`own_edges` as an int32 `edge_index`, for code that reads it at every step."""
+        return self.derive("own ends", lambda: torch.stack(self.own_edges()[:2]).int())
 
     def of_edges(self, name: str, values: Tensor) -> Tensor:
         """Constant values give the same tensor at each call, so what is derived from it lasts."""

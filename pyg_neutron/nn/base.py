@@ -118,7 +118,7 @@ class TPLayer(MessagePassing):
             return "its own 'propagate'"
         if self.explain:
             return "an explanation in progress"
-        if _compat.is_transforming() or torch.jit.is_tracing() or torch.compiler.is_exporting():
+        if _compat.is_traced():
             return "a trace, an export or a torch.func transform"
         aggregation = self.aggr_module
         is_hooked = aggregation is not None and _compat.has_forward_hooks(aggregation)

@@ -41,18 +41,11 @@ def gather_for(layer: Module, reason: str, arguments: Any) -> Any:
         equal_on_all_ranks(name, whole_parameters(layer), group)
 
     def convert(x: Tensor) -> Tensor:
-        x = whole(x, name)
+        x = gathered(x, name)
         # With int32 ids, PyG's gradients are wrong on torch 2.13, whose `gather` misreads them.
         return x.long() if _is_graph(x) and x.dtype == torch.int32 and not is_matrix(x) else x
 
     return map_tensors(convert, arguments)
-
-
-def whole(x: Tensor, name: str = "propagate") -> Tensor:
-    """For a caller that has warned of the cost itself."""
-    if isinstance(x, NodeView):
-        return gathered(x.rows, name).movedim(0, x.axis)
-    return gathered(x, name)
 
 
 def own_rows(x: Tensor, rows: Layout) -> NodeTensor:
@@ -94,7 +87,7 @@ def _divided(layer: Module, arguments: Any, result: Any) -> Any:
     divided = [x for x in leaves(arguments) if isinstance(x, NodeTensor)]
     out, *extra = result if type(result) is tuple else (result,)
     if isinstance(out, NodeView) and any(len(x) == len(out) for x in divided):
-        out = whole(out)  # The caller has divided the batch, and not the nodes.
+        out = gathered(out, "propagate")  # The caller has divided the batch, and not the nodes.
     if not divided or type(out) is not Tensor or out.dim() == 0 or out.layout != torch.strided:
         return result
     group = group_of(*divided)

@@ -22,6 +22,7 @@ from ..graph import Graph
 from ..kernels.eager import eager
 from ..kernels.memory import is_out_of_memory
 from ..tensor import NodeTensor
+from ..tensor.access import gathered
 from ..tensor.node_view import NodeView
 from ..tensor.parameters import advise_on_tables
 from ..tensor.rules.call import leaves
@@ -100,7 +101,7 @@ class Passing:
 
     def _obstacle(self) -> str | None:
         layer = self.layer
-        if _compat.is_transforming() or torch.jit.is_tracing() or torch.compiler.is_exporting():
+        if _compat.is_traced():
             return "a trace, an export or a torch.func transform"
         if layer.explain:
             return "an explanation in progress"
@@ -118,7 +119,7 @@ class Passing:
 
     def _on_whole(self, call: Arguments) -> Any:
         """For a graph that is all here, or has next to no edges."""
-        values = call.collected(_STEPS[self.name], fallback.whole)
+        values = call.collected(_STEPS[self.name], lambda x: gathered(x, self.name))
         return self._updated(call, call.divided(self._steps([values])))
 
     def _traced(self, call: Arguments, is_small: bool) -> Any:

@@ -12,6 +12,7 @@ from .. import _compat
 from ..distributed import notes
 from ..kernels.eager import eager
 from ..tensor import NodeTensor, layout_of
+from ..tensor.access import gathered
 from ..tensor.node_view import NodeView, divided_rows
 from ..tensor.rules.call import leaves, map_tensors
 from . import fallback
@@ -59,7 +60,7 @@ def _whole(x: Tensor) -> Tensor:
         return x
     advice = "Pass divide_edges=True to from_data"
     notes.note(notes.GATHERED, "a tensor on edges leaves the layer", advice, x.numel() * x.itemsize)
-    return fallback.whole(x)
+    return gathered(x, "propagate")
 
 
 @eager

@@ -13,6 +13,7 @@ from ..distributed import ALONE, Group, Layout, collectives
 from ..distributed.ledger import Facts
 from ..distributed.placement import Placement
 from .node_tensor import NodeTensor
+from .node_view import NodeView
 
 
 def layout_of(x: Tensor) -> Layout:
@@ -40,6 +41,8 @@ def facts_of(x: Tensor, role: str = "the NodeTensor") -> Facts:
 
 def gathered(x: Tensor, name: str) -> Tensor:
     """The whole tensor, to be read only, for a caller that has warned of the cost itself."""
+    if isinstance(x, NodeView):
+        return x.rows._gather(name).movedim(0, x.axis)
     return x._gather(name) if isinstance(x, NodeTensor) else x
 
 

@@ -141,7 +141,8 @@ class Trace:
         # One that another depends on comes first, so that the gradient passes through it.
         inner = set(in_order(operand for x in missing for operand in x.operands))
         for first in in_order(missing):
-            self._evaluate([first] if first in inner and first in missing else [])
+            if first in inner and first in missing:
+                self._evaluate([first])
         self._evaluate([x for x in dict.fromkeys(missing) if not x.is_stored])
         return [x.make() if x.make else x.expression.tensor for x in tensors]  # type: ignore[misc]
 

@@ -14,7 +14,7 @@ import torch
 from ... import _compat
 from ...kernels.eager import eager
 from ..node_tensor import NodeTensor
-from ..node_view import NodeView, divided_axis, on_axis
+from ..node_view import NodeView, divided_axis, divided_rows, on_axis
 from . import (  # noqa: F401
     identity,
     indexing,
@@ -61,7 +61,7 @@ def _dispatch(func: Any, args: Any, kwargs: Any) -> Any:
 def _dispatch_below_autograd(func: Any, args: Any, kwargs: Any) -> Any:
     """For torch's C++ code, which skips `__torch_function__`. Autograd has seen the call."""
     if func in (torch.ops.aten.detach.default, torch.ops.aten.alias.default):
-        x = args[0].rows if isinstance(args[0], NodeView) else args[0]
+        x = divided_rows(args[0])
         return on_axis(x._like(x._stored.detach()), divided_axis(args[0]) or 0)
     with torch.no_grad():
         return gathered(Call(func, args, kwargs).mapped(_whole_view), below_autograd=True)

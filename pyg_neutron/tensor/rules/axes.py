@@ -281,6 +281,17 @@ def _meta(x: Tensor) -> Tensor:
     return torch.empty(x.shape, dtype=x.dtype, device="meta")
 
 
+def _to_shape(
+    method: Callable[..., Tensor], x: Tensor, axis: int, shape: list[int], at: int
+) -> RowWise:
+    """For a call that states the whole `shape`, whose axis `at` has the rows."""
+
+    def run(call: Call, count: int) -> Tensor:
+        return method(call.input, (*shape[:at], count, *shape[at + 1 :]))
+
+    return RowWise({id(x): axis}, lambda _: at, run)
+
+
 @_analysis("view reshape view_as reshape_as flatten unflatten squeeze unsqueeze")
 def _reshape(call: Call, x: Tensor, axis: int) -> RowWise | None:
     """The rows must keep an axis to themselves, with the same elements before it."""
@@ -292,11 +303,7 @@ def _reshape(call: Call, x: Tensor, axis: int) -> RowWise | None:
     at = next((at for at in places if math.prod(shape[:at]) == before), None)
     if at is None or result.dtype != x.dtype:
         return None
-
-    def run(call: Call, count: int) -> Tensor:
-        return call.input.reshape(*shape[:at], count, *shape[at + 1 :])
-
-    return RowWise({id(x): axis}, lambda _: at, run)
+    return _to_shape(Tensor.reshape, x, axis, shape, at)
 
 
 @_analysis("expand expand_as broadcast_to")
@@ -305,11 +312,7 @@ def _expand(call: Call, x: Tensor, axis: int) -> RowWise | None:
     at = axis + len(shape) - x.dim()
     if x is not call.input or shape[at] != x.size(axis):
         return None
-
-    def run(call: Call, count: int) -> Tensor:
-        return call.input.expand(*shape[:at], count, *shape[at + 1 :])
-
-    return RowWise({id(x): axis}, lambda _: at, run)
+    return _to_shape(Tensor.expand, x, axis, shape, at)
 
 
 @_analysis("repeat tile")

@@ -27,8 +27,9 @@ def stays_divided(x: NodeTensor, index: Tensor, name: str) -> bool:
         )
     if rows.budget is not None or rows.ids is not None:
         return False
-    is_wanted = index.dim() == 1 and len(index) == rows.total and _is_permutation(index)
-    is_wanted = is_wanted or (rows.divides_indexing and index.dim() == 1)
+    is_wanted = index.dim() == 1 and (
+        rows.divides_indexing or (len(index) == rows.total and _is_permutation(index))
+    )
     with Agreement(rows.group, name) as agreement:
         agreement.compare(index if is_wanted else None)
     return is_wanted and agreement.alike

@@ -50,7 +50,7 @@ def _is_on_edges(x: Any) -> bool:
 def _drawn_by_torch(call: Call) -> Tensor:
     """This rank's rows of what the call gives for a whole tensor of ones. No row travels."""
     x = call.input
-    ones = torch.ones((), dtype=x.dtype, device=x.device).expand(x.shape).contiguous()
+    ones = torch.ones(x.shape, dtype=x.dtype, device=x.device)
     drawn = call.mapped(lambda _: ones).run()
     return NodeTensor(drawn[x._rows.index(drawn.device)].clone(), x._rows)
 
