@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 OURS, CSR, EDGE_INDEX, FLOOR = "pyg_neutron", "PyG, CSR", "PyG, edge_index", "dense floor"
+COMPILED = "PyG, torch.compile"
 METIS = "partitioned"  # The strategy `rows`, on the parts that METIS finds.
 
 
@@ -20,7 +21,7 @@ class Case(NamedTuple):
     reuse: bool = True
     autocast: bool = False
     huge_pages: bool = True  # For all of torch's allocations.
-    aggr: str = "mean"  # SAGE's.
+    aggr: str = "mean"  # SAGE's and EdgeConv's.
     norm: str | None = None  # "batch" or "layer", between the layers.
     residual: bool = False
     backend: str = "auto"
@@ -90,9 +91,12 @@ def layers(cores):
 
 def messages(cores):
     """Layers that run their own message function, link prediction, and a state on edges."""
-    for model in ("Transformer", "ResGated", "EdgeConv"):
-        case = Case(model, "arxiv-like")
-        yield from (case._replace(system=name, threads=cores) for name in (OURS, EDGE_INDEX))
+    cases = [Case(model, "arxiv-like") for model in ("Transformer", "ResGated", "GEN", "own")]
+    cases += [Case("EdgeConv", "arxiv-like", aggr=aggr) for aggr in ("mean", "max")]
+    for case in cases:
+        systems = [OURS, EDGE_INDEX, COMPILED, *["DGL"] * (case.model == "Transformer")]
+        yield from (case._replace(system=name, threads=cores) for name in systems)
+    for case in (*cases[:2], cases[-1]):
         yield from (case, case._replace(ranks=2))
     yield Case("Transformer", "reddit-like", threads=cores)
     yield from (Case("GAE", "arxiv-like", name, threads=cores) for name in (OURS, EDGE_INDEX, CSR))

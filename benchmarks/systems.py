@@ -12,6 +12,7 @@ from torch_geometric.nn import (
     EdgeConv,
     GATv2Conv,
     GCNConv,
+    GENConv,
     ResGatedGraphConv,
     SAGEConv,
     TransformerConv,
@@ -19,8 +20,8 @@ from torch_geometric.nn import (
 from torch_geometric.nn.conv.gcn_conv import gcn_norm
 from torch_geometric.utils import to_torch_csr_tensor
 
-from cases import CSR, EDGE_INDEX, FLOOR, METIS, OURS
-from workloads import SHAPES, MeshGraphNet, Stack, mlp, partition
+from cases import COMPILED, CSR, EDGE_INDEX, FLOOR, METIS, OURS
+from workloads import SHAPES, Kernelised, MeshGraphNet, Stack, mlp, partition
 
 HEADS = 4  # They share the hidden width. The last layer has one.
 SCORED = 400_000  # The pairs that GAE scores in a step. Half of them are edges.
@@ -38,10 +39,10 @@ def pyg_model(case, widths, **options):
     def layer(a, b, last):
         if kind := {"GATv2": GATv2Conv, "Transformer": TransformerConv}.get(case.model):
             return kind(a, b) if last else kind(a, b // HEADS, HEADS)
-        if case.model == "ResGated":
-            return ResGatedGraphConv(a, b)
+        if kind := {"ResGated": ResGatedGraphConv, "GEN": GENConv, "own": Kernelised}.get(case.model):
+            return kind(a, b)
         if case.model == "EdgeConv":
-            return EdgeConv(mlp(2 * a, widths[1], b))
+            return EdgeConv(mlp(2 * a, widths[1], b), case.aggr)
         if case.model == "SAGE":
             return SAGEConv(a, b, **{"aggr": case.aggr, **options})
         return GCNConv(a, b, **options)
@@ -141,6 +142,12 @@ class EdgeIndex(System):
         return pyg_model(self.case, widths, **options), inputs["edge_index"]
 
 
+class Compiled(EdgeIndex):
+    def setup(self, inputs, widths):
+        model, graph = super().setup(inputs, widths)
+        return torch.compile(model, dynamic=False), graph
+
+
 class Normalised(System):
     """Normalised once, as a 32-bit torch CSR tensor."""
 
@@ -176,6 +183,9 @@ class DGL(System):
             if self.case.model == "GATv2":
                 heads = 1 if last else HEADS
                 return self.dgl.nn.GATv2Conv(a, b // heads, heads, allow_zero_in_degree=True)
+            if self.case.model == "Transformer":  # It has one linear map where PyG's has four.
+                heads = 1 if last else HEADS
+                return self.dgl.nn.DotGatConv(a, b // heads, heads, allow_zero_in_degree=True)
             if self.case.model == "SAGE":
                 return self.dgl.nn.SAGEConv(a, b, "mean")
             return self.dgl.nn.GraphConv(a, b, allow_zero_in_degree=True)
@@ -194,6 +204,7 @@ class Dense(System):
 SYSTEMS = {
     OURS: Ours,
     EDGE_INDEX: EdgeIndex,
+    COMPILED: Compiled,
     CSR: Normalised,
     "DGL": DGL,
     FLOOR: Dense,

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
+from torch_geometric.nn import MessagePassing
 from torch_geometric.utils import scatter
 
 
@@ -157,6 +158,24 @@ class Stack(torch.nn.Module):
 def mlp(inputs, hidden, outputs):
     linear = torch.nn.Linear
     return torch.nn.Sequential(linear(inputs, hidden), torch.nn.ReLU(), linear(hidden, outputs))
+
+
+class Kernelised(MessagePassing):
+    """A layer of one's own. A Gaussian of the distance between two ends weighs their difference."""
+
+    def __init__(self, inputs, outputs):
+        super().__init__("mean")
+        self.lin = torch.nn.Linear(inputs, outputs)
+        self.scale = torch.nn.Parameter(torch.full((outputs,), 1 / outputs))
+
+    def forward(self, x, edge_index):
+        x = self.lin(x)
+        return x + self.propagate(edge_index, x=x)
+
+    def message(self, x_i, x_j):
+        difference = x_j - x_i
+        weight = torch.exp(-(self.scale * difference.square()).sum(-1, keepdim=True))
+        return weight * torch.tanh(difference)
 
 
 class MeshGraphNet(torch.nn.Module):

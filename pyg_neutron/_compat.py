@@ -45,6 +45,11 @@ def schema_of(operation: Any) -> Any:
     return operation._schema
 
 
+def decompositions() -> dict[Any, Callable[..., Any]]:
+    """torch's operations, written in simpler ones."""
+    return torch._decomp.decomposition_table
+
+
 # Autograd.
 backward_id: Callable[[], int] = _core._current_graph_task_id  # It is -1 outside backward.
 retains_graph: Callable[[], bool] = _core._autograd._get_current_graph_task_keep_graph

@@ -14,6 +14,7 @@ from torch import Tensor
 from . import cpu, cuda, memory
 from .counter import Key
 from .matrix import Matrix, Product, sum_dtype
+from .passes import Pass, Rows
 
 FLOATS = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
 MANY_ROWS = 1 << 14
@@ -87,6 +88,15 @@ def sum_ties(a: Matrix, own: Tensor, other: Tensor, weight: Tensor | None = None
     out = memory.empty(own.shape, own, sum_dtype(own.dtype))
     backend(own).sum_ties(a, own, other, weight, out)
     return out
+
+
+def run_pass(steps: Pass, edges: Rows, tensors: dict[str, Tensor], real: torch.dtype) -> bool:
+    """Adds what a fused kernel writes to `tensors`. False if the device cannot compile it."""
+    for name in steps.reads:
+        x = tensors[name] if tensors[name].dim() else tensors[name][None]
+        x = x if x.dtype in (*FLOATS, torch.int64) else x.int()
+        tensors[name] = readable(x.contiguous().view(len(x), x.shape[1:].numel()))
+    return backend(edges.col).run_pass(steps, edges, tensors, real)
 
 
 def attention(x: Tensor) -> ModuleType:

@@ -37,6 +37,7 @@ _OF_CODE = (AssertionError, AttributeError, IndexError, RuntimeError, TypeError,
 _LINEAR = {aggr.SumAggregation: "sum", aggr.MeanAggregation: "mean"}
 _STEPS = {"propagate": ("message", "aggregate"), "edge_updater": ("edge_update",)}
 _REASONS = "_neutron_reasons"
+UNREAD = "_neutron_drops_alpha"  # On a layer whose running `forward` will not read `_alpha`.
 
 
 class Passing:
@@ -144,6 +145,8 @@ class Passing:
         if self.name == "edge_updater":
             return layer.edge_update(**pick("edge_update", values))
         message = layer.message(**pick("message", values))
+        if vars(layer).get(UNREAD):
+            layer._alpha = None
         if trace is not None and _has_stock_aggregate(layer):
             module, axis = layer.aggr_module, layer.node_dim
             if type(module) in _LINEAR:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
-from torch_geometric.nn import MessagePassing
+from torch_geometric.nn import FAConv, MessagePassing, TransformerConv
 
 from .. import _compat
 from ..distributed import notes
@@ -16,14 +16,17 @@ from ..tensor.access import gathered
 from ..tensor.node_view import NodeView, divided_rows
 from ..tensor.rules.call import leaves, map_tensors
 from . import fallback
-from .passing import reach
+from .passing import UNREAD, reach
+
+# Their message keeps its weights as `_alpha`. These drop them unread, unless this argument is given.
+_ASKS_FOR_WEIGHTS: dict[Any, int] = {TransformerConv.forward: 3, FAConv.forward: 4}
 
 
 def watch(layer: MessagePassing) -> None:
     _compat.drop_hooks(layer, (fallback._before_propagate, fallback._after_forward))
     reach(layer)
     if _before_forward not in _compat.forward_hooks(layer):
-        layer.register_forward_pre_hook(_before_forward)
+        layer.register_forward_pre_hook(_before_forward, with_kwargs=True)
         layer.register_forward_hook(_after_forward, with_kwargs=True, always_call=True)
 
 
@@ -64,14 +67,18 @@ def _whole(x: Tensor) -> Tensor:
 
 
 @eager
-def _before_forward(layer: MessagePassing, args: Any) -> None:
+def _before_forward(layer: MessagePassing, args: Any, kwargs: Any) -> None:
     reach(layer)  # An explanation replaces `propagate`, and a shallow copy has the original's.
+    if (position := _ASKS_FOR_WEIGHTS.get(getattr(layer.forward, "__func__", None))) is not None:
+        asked = args[position] if len(args) > position else kwargs.get("return_attention_weights")
+        vars(layer)[UNREAD] = asked is None
     enter(layer)
 
 
 @eager
 def _after_forward(layer: MessagePassing, args: Any, kwargs: Any, result: Any = None) -> Any:
     leave(layer)
+    vars(layer).pop(UNREAD, None)
     if result is None:  # As after an exception.
         return None
     return finished(layer, (args, kwargs), lambda: layer.forward(*args, **kwargs), result)

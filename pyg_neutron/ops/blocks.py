@@ -1,12 +1,9 @@
-"""Runs expressions on one block of targets after another, and again in backward.
-
-Only the inputs are saved, so nothing with a row for each edge outlives its block.
-"""
+"""`Program`: runs expressions on one block of targets after another."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import pairwise
 from typing import Any
@@ -14,11 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..kernels import memory
-from ..kernels.matrix import sum_dtype
-from ..kernels.spans import span
-from .expressions import Expression, in_order
-from .segments import add_to, take
+from .. import kernels
+from ..kernels.memory import preparing
+from ..kernels.passes import Rows
+from .expressions import REDUCTIONS, Expression, in_order
+from .segments import add_to, along, take
 
 # What all tensors of a block may take. A CPU's should stay in cache, and a GPU's fill the device.
 CPU_BYTES, GPU_BYTES = 32 << 20, 1 << 30
@@ -35,10 +32,29 @@ class EdgesByTarget:
     rows: Tensor | None  # Its row in a tensor of this rank's edges, unless that is its place here.
     edge_ids: Tensor | None  # For each such row, its place in the whole graph, if that differs.
     target_ids: Tensor
+    _by_source: list[Rows] = field(default_factory=list)
 
     @cached_property
     def bounds(self) -> Tensor:
         return self.rowptr.cpu()
+
+    def by_source(self, count: int, with_positions: bool) -> Rows:
+        """For so many sources. It is kept."""
+        known = self._by_source
+        if not known or (with_positions and known[0].positions is None):
+            with preparing():
+                rowptr, col, order = kernels.compress(
+                    self.sources, self.targets, count, order=with_positions
+                )
+                order = order if order is None or self.rows is None else self.rows[order]
+            known[:] = [Rows(rowptr, col, order)]
+        return known[0]
+
+    def ids_of_rows(self) -> Tensor:
+        """Where each row of a tensor on this rank's edges stands in the whole graph."""
+        if self.edge_ids is not None:
+            return self.edge_ids
+        return torch.arange(len(self.sources), device=self.sources.device)
 
 
 @dataclass(frozen=True)
@@ -103,6 +119,17 @@ class Block:
             add_to(total, rows, x)
 
 
+def lifted(x: Expression, num_edges: int) -> Expression:
+    """From the targets to their edges."""
+    shape, axis = torch.Size(x.shape_for(num_edges)), x.axis
+
+    def run(block: Block, x: Tensor) -> Tensor:
+        return along(axis, lambda x: take(x.contiguous(), block.index), x)
+
+    learns = x.requires_grad and torch.is_grad_enabled()
+    return Expression("edges", axis, shape, x.dtype, learns, "lift", run, (x,))
+
+
 class Program:
     """Its inputs and outputs have their rows on the first axis."""
 
@@ -118,6 +145,7 @@ class Program:
         self.steps = [
             (
                 x.run,
+                None if x.takes_block else x.space,
                 [slots[operand] for operand in x.operands],
                 [at for at, user in last_use.items() if user is x and at not in self.results],
             )
@@ -130,15 +158,16 @@ class Program:
             x.row_bytes + x.scratch_bytes for x in dense if x.space == "targets"
         )
         self.cuts_hubs = all(x.kind == "sum" for x in outputs) and not any(
-            x.kind in ("sum", "reduction") for x in in_order(y for x in outputs for y in x.operands)
+            x.kind in REDUCTIONS for x in in_order(y for x in outputs for y in x.operands)
         )
 
-    def __call__(self, block: Block, inputs: Sequence[Tensor]) -> list[Tensor]:
-        """From the block's rows of the inputs."""
+    def __call__(self, block: Block | int, inputs: Sequence[Tensor]) -> list[Tensor]:
+        """From the block's rows of the inputs. Work on the nodes alone takes their number."""
         pairs = zip(inputs, self.reads, strict=True)
         values: list[Any] = [x.movedim(0, axis) if axis else x for x, (_, axis) in pairs]
-        for run, operands, finished in self.steps:
-            values.append(run(block, *(values[at] for at in operands)))
+        for run, space, operands, finished in self.steps:
+            rows = block.count(space) if space and isinstance(block, Block) else block
+            values.append(run(rows, *(values[at] for at in operands)))
             for at in finished:
                 values[at] = None
         outs = zip(self.results, self.writes, strict=True)
@@ -163,143 +192,3 @@ class Program:
             for begin in range(first, last, size) if is_cut else [first]:
                 end = min(begin + size, last) if is_cut else last
                 yield Block(graph, slice(start, stop), slice(begin, end))
-
-
-def has_large_hub(program: Program, graph: EdgesByTarget) -> bool:
-    size = HUB_BLOCKS * program.edges_per_block(graph.rowptr.device)
-    return bool((graph.bounds.diff() > size).any())
-
-
-def run_by_blocks(
-    program: Program, graph: EdgesByTarget, inputs: Sequence[Tensor], is_private: Sequence[bool]
-) -> list[Tensor]:
-    """Differentiable any number of times. An input that `is_private` is never written to."""
-    with torch.autocast(graph.rowptr.device.type, enabled=False), span("P"):
-        blocks = list(program.blocks(graph))
-        if len(blocks) == 1:
-            return _at_once(program, graph, inputs)
-        # PyG saves copies for each edge, so its users may write to an input before backward.
-        saves = torch.is_grad_enabled() and any(x.requires_grad for x in inputs)
-        prepared: dict[int, Tensor] = {}
-        for x, private in zip(inputs, is_private, strict=True):
-            if id(x) not in prepared:
-                prepared[id(x)] = _contiguous(x, copies=saves and not private)
-        return list(_ByBlocks.apply(program, blocks, *(prepared[id(x)] for x in inputs)))
-
-
-def _contiguous(x: Tensor, copies: bool) -> Tensor:
-    """Axes that merely repeat stay so."""
-    if 0 in x.stride() and not x.requires_grad:
-        once = x[tuple(slice(None if step else 1) for step in x.stride())]
-        return once.clone().expand(x.shape)
-    return x.clone(memory_format=torch.contiguous_format) if copies else x.contiguous()
-
-
-def _at_once(program: Program, graph: EdgesByTarget, inputs: Sequence[Tensor]) -> list[Tensor]:
-    """As one block, with autograd's own backward."""
-    block = Block(graph, slice(0, len(graph.rowptr) - 1), slice(0, len(graph.sources)))
-    found = []
-    for out, (space, *_) in zip(
-        program(block, program.read(block, inputs)), program.writes, strict=True
-    ):
-        if isinstance(rows := block.place(space), Tensor):
-            found.append(out.new_empty(out.shape).index_copy(0, rows, out))
-        else:
-            found.append(out.clone(memory_format=torch.contiguous_format))
-    return found
-
-
-def _fresh(blocks: Sequence[Block]) -> Iterator[Block]:
-    """Copies, whose indices are freed with them."""
-    return (Block(block.graph, block.targets, block.edges) for block in blocks)
-
-
-class _ByBlocks(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, program: Program, blocks: list[Block], *inputs: Tensor) -> Any:
-        graph = blocks[0].graph
-        counts = {"targets": len(graph.rowptr) - 1, "edges": len(graph.sources)}
-        outs = [
-            memory.empty((counts[space], *shape), graph.rowptr, dtype)
-            for space, _, shape, dtype, _ in program.writes
-        ]
-        before = None
-        for block in _fresh(blocks):
-            parts = program(block, program.read(block, inputs))
-            for out, part, (space, *_) in zip(outs, parts, program.writes, strict=True):
-                if block.targets == before:  # Another piece of a hub.
-                    block.add(out, part, space)
-                elif isinstance(rows := block.place(space), slice):
-                    out[rows] = part
-                else:
-                    out.index_copy_(0, rows, part)
-            before = block.targets
-        ctx.program, ctx.blocks = program, blocks
-        ctx.save_for_backward(*inputs)
-        ctx.set_materialize_grads(False)
-        ctx.mark_non_differentiable(
-            *(out for out, (*_, learns) in zip(outs, program.writes, strict=True) if not learns)
-        )
-        return tuple(outs)
-
-    @staticmethod
-    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        inputs, needs = ctx.saved_tensors, ctx.needs_input_grad[2:]
-        learned = [at for at, is_needed in enumerate(needs) if is_needed]
-        differentiate = _with_graph if torch.is_grad_enabled() else _block_by_block
-        with torch.autocast(ctx.blocks[0].graph.rowptr.device.type, enabled=False), span("P"):
-            found = differentiate(ctx.program, ctx.blocks, inputs, learned, grads)
-        return None, None, *(found.get(at) for at in range(len(inputs)))
-
-
-def _gradients(
-    outs: Sequence[Tensor], grads: Sequence[Tensor | None], inputs: Sequence[Tensor]
-) -> Sequence[Tensor | None]:
-    ends = [(x, g) for x, g in zip(outs, grads, strict=True) if g is not None and x.requires_grad]
-    if not ends:
-        return [None] * len(inputs)
-    starts, seeds = zip(*ends, strict=True)
-    keeps_graph = torch.is_grad_enabled()
-    return torch.autograd.grad(starts, inputs, seeds, create_graph=keeps_graph, allow_unused=True)
-
-
-def _with_graph(
-    program: Program,
-    blocks: Sequence[Block],
-    inputs: Sequence[Tensor],
-    learned: Sequence[int],
-    grads: Sequence[Tensor | None],
-) -> dict[int, Tensor | None]:
-    """For a second derivative, which needs the tensors of all edges as PyG's does."""
-    views = [x.view_as(x) for x in inputs]  # One input may be another, or come from it.
-    outs = _at_once(program, blocks[0].graph, views)
-    return dict(zip(learned, _gradients(outs, grads, [views[at] for at in learned]), strict=True))
-
-
-def _block_by_block(
-    program: Program,
-    blocks: Sequence[Block],
-    inputs: Sequence[Tensor],
-    learned: Sequence[int],
-    grads: Sequence[Tensor | None],
-) -> dict[int, Tensor | None]:
-    inputs = [x.detach() for x in inputs]
-    grads = [None if grad is None else grad.contiguous() for grad in grads]
-    totals: dict[int, Tensor] = {}
-    for block in _fresh(blocks):
-        leaves = program.read(block, inputs)
-        for at in learned:
-            leaves[at] = leaves[at].detach().requires_grad_()
-        with torch.enable_grad():
-            outs = program(block, leaves)
-        pairs = zip(grads, program.writes, strict=True)
-        seeds = [None if grad is None else block.read(grad, space) for grad, (space, *_) in pairs]
-        parts = _gradients(outs, seeds, [leaves[at] for at in learned])
-        for at, part in zip(learned, parts, strict=True):
-            if part is not None:
-                if at not in totals:
-                    x = inputs[at]
-                    dtype = x.dtype if x.is_complex() else sum_dtype(x.dtype)
-                    totals[at] = memory.empty(x.shape, x, dtype).zero_()
-                block.add(totals[at], part, program.reads[at][0])
-    return {at: total.to(inputs[at].dtype) for at, total in totals.items()}

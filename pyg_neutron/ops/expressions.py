@@ -3,22 +3,50 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Iterable
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
-# What a tensor has a row for. A `whole` one, such as a weight, is the same for every block.
-Space = Literal["sources", "targets", "edges", "whole"]
-# The operations that other code looks for. Any other is a `map`.
-Kind = Literal["input", "map", "reshape", "mul", "fill", "sum", "reduction"]
+from ..kernels.terms import Space, in_order
+
+__all__ = ["Expression", "Kind", "Space", "filled", "in_order", "rebuilt"]
+
+# The operations that other code looks for. Any other that treats each row alone is a `map`.
+Kind = Literal[
+    "input",
+    # These treat each row alone. Their `run` takes the number of rows.
+    "map",
+    "results",  # An operation with several. A `view` picks each of them.
+    "fill",
+    "pointwise",
+    "add",  # These four have two operands, or one and a number as their `detail`.
+    "sub",
+    "mul",
+    "div",
+    "reshape",
+    "view",  # Any other rearrangement.
+    "select",  # A view that leaves the last axis whole.
+    "cat",  # Along the last axis.
+    "linear",  # With the operands of `F.linear`.
+    "matmul",  # By one matrix, from the right.
+    "lookup",  # In a table, by one id for each row. If negative ids wrap, `detail` is true.
+    # Their `run` takes the block.
+    "lift",  # From the targets to their edges.
+    "dropout",  # Its `detail` is the rate and the key.
+    "sum",
+    "max",
+    "min",
+    "reduction",  # Any other, over each target's edges.
+]
+REDUCTIONS = ("sum", "max", "min", "reduction")
 
 
 @dataclass(eq=False)
 class Expression:
-    """Either an input, or `run(block, *operands)`.
+    """Either an input, or the result of `run` on its operands.
 
     An input's `tensor` has a row for each of the things that it `reads`. A block reads the rows
     of sources once for each edge, so such an input's own `space` is that of the edges.
@@ -32,6 +60,11 @@ class Expression:
     kind: Kind = "input"
     run: Callable[..., Any] | None = None
     operands: tuple[Expression, ...] = ()
+    name: str = ""  # The operation's, for the user.
+    # With the kind, the operands and the result's shape, it tells all that `run` does. An
+    # operation that has `None` is never compiled.
+    key: Hashable = ()
+    detail: Any = None
     tensor: Tensor | None = None
     reads: Space | None = None
     names: Space | None = None  # If it holds the id of each edge's source or target, which.
@@ -42,30 +75,57 @@ class Expression:
         return self.reads == self.space
 
     @property
+    def takes_block(self) -> bool:
+        return self.kind in ("lift", "dropout", *REDUCTIONS)
+
+    @property
     def row_shape(self) -> tuple[int, ...]:
+        if self.space == "whole":
+            return tuple(self.shape)
         return (*self.shape[: self.axis], *self.shape[self.axis + 1 :])
 
     @property
+    def row_size(self) -> int:
+        return math.prod(self.row_shape)
+
+    @property
     def row_bytes(self) -> int:
-        return math.prod(self.row_shape) * self.dtype.itemsize
+        return self.row_size * self.dtype.itemsize
 
     def shape_for(self, count: int) -> tuple[int, ...]:
+        if self.space == "whole":
+            return tuple(self.shape)
         return (*self.shape[: self.axis], count, *self.shape[self.axis + 1 :])
+
+    def as_input(self, reads: Space) -> Expression:
+        """An input that stands for it."""
+        space: Space = "edges" if reads == "sources" else reads
+        return Expression(space, self.axis, self.shape, self.dtype, self.requires_grad, reads=reads)
 
     def store(self, tensor: Tensor) -> None:
         """From now on, whatever depends on it reads this."""
-        self.kind, self.run, self.operands = "input", None, ()
+        self.kind, self.run, self.operands, self.key, self.detail = "input", None, (), (), None
         self.tensor, self.reads = tensor, self.space
 
 
-def in_order(outputs: Iterable[Expression]) -> list[Expression]:
-    """These and all that they depend on, each after its operands."""
-    found: dict[Expression, None] = {}
-    pending = [(output, False) for output in outputs][::-1]
-    while pending:
-        expression, is_ready = pending.pop()
-        if is_ready:
-            found[expression] = None
-        elif expression not in found:
-            pending += [(expression, True), *((x, False) for x in expression.operands[::-1])]
-    return list(found)
+def filled(
+    shape: Any, value: float, dtype: torch.dtype, space: Space, axis: int, device: torch.device
+) -> Expression:
+    def run(count: int) -> Tensor:
+        return torch.full((*shape[:axis], count, *shape[axis + 1 :]), value, dtype=dtype, device=device)
+
+    return Expression(space, axis, torch.Size(shape), dtype, False, "fill", run, key=repr(value))
+
+
+def rebuilt(
+    outputs: Iterable[Expression],
+    change: Callable[[Expression], Expression] = lambda x: x,
+    known: dict[Expression, Expression] | None = None,
+) -> list[Expression]:
+    """Copies, in which the `known` expressions are replaced, and `change` has seen each other."""
+    outputs, found = list(outputs), dict(known or {})
+    for x in in_order(outputs, found.__contains__):
+        if x not in found:
+            operands = tuple(found[operand] for operand in x.operands)
+            found[x] = change(x if operands == x.operands else replace(x, operands=operands))
+    return [found[x] for x in outputs]

@@ -12,7 +12,7 @@ from torch import Tensor
 from ... import kernels
 from ...kernels.counter import draw_key
 from ...ops.blocks import Block
-from ...ops.expressions import Expression, Kind, Space
+from ...ops.expressions import Expression, Kind, Space, filled
 from ...ops.segments import along, segment_max, segment_sum
 from ...tensor.rules.axes import named_axes
 from ...tensor.rules.call import Call, functions_named
@@ -40,22 +40,12 @@ def expression_of(x: Tensor, trace: Trace, space: Space, axis: int, name: str) -
     if (x.expression.space, x.expression.axis) == (space, axis):
         return x.expression
     if x.fill is not None and space != "whole":
-        return _filled(x.shape, x.fill, x.dtype, space, axis)
+        return filled(x.shape, x.fill, x.dtype, space, axis, trace.device)
     return trace.input(trace.values([x], name)[0], space, axis)
 
 
 def _learns(*operands: Expression) -> bool:
     return torch.is_grad_enabled() and any(x.requires_grad for x in operands)
-
-
-def _filled(shape: Any, value: float, dtype: torch.dtype, space: Space, axis: int) -> Expression:
-    before, after = shape[:axis], shape[axis + 1 :]
-
-    def run(block: Block) -> Tensor:
-        size, device = (*before, block.count(space), *after), block.graph.rowptr.device
-        return torch.full(size, value, dtype=dtype, device=device)
-
-    return Expression(space, axis, torch.Size(shape), dtype, False, "fill", run)
 
 
 @_rule("new_zeros new_ones new_full new_empty new_tensor new")
@@ -75,7 +65,8 @@ def _new(call: Call, trace: Trace) -> Any:
     for at in (at for at in (axis, 0) if at < meta.dim()):
         for space in ("targets", "edges"):
             if meta.size(at) == trace.counts[space]:
-                out = Deferred(trace, _filled(meta.shape, value, meta.dtype, space, at), make=make)
+                expression = filled(meta.shape, value, meta.dtype, space, at, trace.device)
+                out = Deferred(trace, expression, make=make)
                 out.fill = value
                 return out
     return make()
@@ -146,7 +137,8 @@ def _to_targets(call: Call, trace: Trace) -> Any:
 
     def result(kind: Kind, run: Callable[..., Tensor], *operands: Expression) -> Deferred:
         described = (into.shape, into.dtype, _learns(*operands))
-        return Deferred(trace, Expression("targets", axis, *described, kind, run, operands))
+        name = call.get(4, "reduce", "sum")
+        return Deferred(trace, Expression("targets", axis, *described, kind, run, operands, name))
 
     if "add" in call.name:
         total = result("sum", partial(_sum, axis), messages)
@@ -157,7 +149,10 @@ def _to_targets(call: Call, trace: Trace) -> Any:
         return NotImplemented
     options = (call.get(4, "reduce"), call.kwargs.get("include_self", True))
     if options == ("amax", False) and isinstance(into, Deferred) and into.fill == 0:
-        return result("reduction", partial(_maximum, axis), messages)
+        return result("max", partial(_maximum, axis), messages)
+    if options == ("amin", False) and isinstance(into, Deferred) and into.fill == 0:
+        if x.is_floating_point():
+            return result("min", lambda block, x: 0 - _maximum(axis, block, -x), messages)
     start = expression_of(into, trace, "targets", axis, call.name)
     return result("reduction", partial(_reduce, axis, *options), start, messages)
 
@@ -194,9 +189,9 @@ def _dropout(call: Call, trace: Trace) -> Any:
     def run(block: Block, x: Tensor) -> Tensor:
         return along(axis, lambda x: dropout_from(x, p, key, block.ids(space)), x)
 
-    return Deferred(
-        trace, Expression(space, axis, x.shape, x.dtype, _learns(given), "map", run, (given,))
-    )
+    out = Expression(space, axis, x.shape, x.dtype, _learns(given), "dropout", run, (given,))
+    out.name, out.key, out.detail = "dropout", p, (p, key)
+    return Deferred(trace, out)
 
 
 @_rule("rand_like randn_like")
@@ -218,11 +213,11 @@ def both_ends(trace: Trace, ends: Sequence[Callable[[], Deferred]], whole: Tenso
     """The `edge_index`, whose two rows are known to name the ends of the edges."""
     rows = tuple(end().expression for end in ends)
     shape = torch.Size((2, trace.counts["edges"]))
-    stacked = Expression("edges", 1, shape, torch.int64, False, "map", _stack, rows)
+    stacked = Expression("edges", 1, shape, torch.int64, False, "view", _stack, rows, "stack")
     out = Deferred(trace, stacked, Memory(is_foreign=True), lambda: whole)
     out.ends = ends
     return out
 
 
-def _stack(block: Block, *rows: Tensor) -> Tensor:
+def _stack(count: int, *rows: Tensor) -> Tensor:
     return torch.stack(rows)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from contextlib import nullcontext
 from copy import deepcopy
 from functools import partial
@@ -14,7 +14,6 @@ from torch import Tensor
 from ... import _compat
 from ...distributed.agreement import hash_of
 from ...kernels.memory import are_aliases
-from ...ops.blocks import Block
 from ...ops.expressions import Expression, Kind
 from ...tensor import local_of
 from ...tensor.node_view import divided_rows
@@ -23,15 +22,12 @@ from ...tensor.rules.call import RULES, Call, functions_named, leaves, map_tenso
 from ..inputs import Untraceable
 from .deferred import Deferred, Memory
 from .graph_rules import GRAPH_RULES, expression_of
+from .kinds import RESHAPES, cast_on, key_of, kind_of
 from .trace import Trace
 
 SAMPLE_ROWS = 2
-_RESHAPES = set(
-    functions_named("view reshape view_as reshape_as flatten unflatten squeeze unsqueeze")
-)
-_KEEP_IDS = _RESHAPES | set(functions_named("expand expand_as broadcast_to contiguous repeat long"))
+_KEEP_IDS = RESHAPES | set(functions_named("expand expand_as broadcast_to contiguous repeat long"))
 _CONVERSIONS = set(functions_named(axes.CONVERSIONS))
-_PRODUCTS = set(functions_named("mul multiply __mul__ __rmul__"))
 _LENDERS = set(functions_named("view_as reshape_as expand_as type_as to"))
 # These concern a tensor's place in autograd's graph, or its memory.
 _UNTRACEABLE = {"requires_grad_", "requires_grad", "grad", "data", "backward", "detach_"}
@@ -123,18 +119,21 @@ def _record(call: Call, found: axes.RowWise, lead: Deferred, trace: Trace) -> An
         return NotImplemented
 
     def expression(
-        out: Tensor, kind: Kind, run: Callable[..., Any], *operands: Expression
+        out: Tensor, kind: Kind, run: Callable[..., Any], operands: Any, key: Hashable
     ) -> Expression:
         axis = result_axis(out.dim())
         shape = torch.Size((*out.shape[:axis], trace.counts[space], *out.shape[axis + 1 :]))
-        return Expression(space, axis, shape, out.dtype, out.requires_grad, kind, run, operands)
+        described = (space, axis, shape, out.dtype, out.requires_grad)
+        return Expression(*described, kind, run, tuple(operands), call.name.strip("_"), key)
 
-    kind: Kind = "reshape" if call.func in _RESHAPES else "mul" if call.func in _PRODUCTS else "map"
-    whole = expression(outs[0], kind, lambda block, *xs: run(block.count(space), *xs), *operands)
+    kind, detail = kind_of(call, operands, outs[0]) if outs[0] is result else ("results", None)
+    whole = expression(outs[0], kind, run, operands, key_of(call, found, trace.device))
+    whole.detail = detail
     places = iter(range(len(outs)))
 
     def wrap(out: Tensor) -> Deferred:
-        own = whole if out is result else expression(out, "map", _picking(next(places)), whole)
+        at = next(places)
+        own = whole if out is result else expression(out, "view", _picking(at), [whole], at)
         own.names = lead.expression.names if call.func in _KEEP_IDS else None
         bases = (x for x, sample in zip(tensors, samples, strict=True) if are_aliases(out, sample))
         if (base := next(bases, None)) is None:
@@ -151,8 +150,8 @@ def _record(call: Call, found: axes.RowWise, lead: Deferred, trace: Trace) -> An
     return map_tensors(wrap, result)
 
 
-def _picking(at: int) -> Callable[[Block, Any], Tensor]:
-    return lambda block, results: leaves(results)[at]
+def _picking(at: int) -> Callable[[int, Any], Tensor]:
+    return lambda count, results: leaves(results)[at]
 
 
 def _sample(x: Expression, device: torch.device) -> Tensor:
@@ -175,7 +174,7 @@ def _replay(
     template.args, template.kwargs = deepcopy((template.args, template.kwargs), memo)
     places = {id(slot): at for at, slot in enumerate(slots.values())}
     written = places[id(template.input)] if call.in_place else None
-    cast = torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else None
+    cast = cast_on(device)
 
     def replay(count: int, *values: Tensor) -> Any:
         if written is not None:

@@ -61,5 +61,6 @@ def as_sequences(
     out = Expression(
         "targets", 0, shape, sample.dtype, sample.requires_grad, "reduction", run, operands
     )
+    out.name, out.key = type(module).__name__, None
     out.scratch_bytes = options.get("max_num_elements", 0) * _STATES * given.row_bytes
     return Deferred(trace, out)

@@ -23,7 +23,7 @@ from ...tensor.rules.local import moved_rows
 from ..inputs import LayerGraph, Operand, Untraceable
 from ..propagator import ChunkedPropagator
 from ..shards import Shard
-from ..transport import spread
+from ..transport import collect, spread
 
 
 class EdgeTile:
@@ -85,7 +85,7 @@ class EdgeTile:
                 raise Untraceable("tensors that differ between the ranks", lasts=False)
 
     def local_inputs(self, inputs: Sequence[Expression], trusted: set[int]) -> list[Tensor]:
-        """With the rows first. The tensors with `trusted` ids need not be equal on all ranks."""
+        """This rank's own rows, on the first axis. The tensors with `trusted` ids need not be equal on all ranks."""
         self.edges  # noqa: B018  (all ranks read the graph here)
         given = [self._whole_or_divided(x) for x in inputs]
         plain = list({id(x): x for x in given if not isinstance(x, NodeTensor | NodeView)}.values())
@@ -116,12 +116,34 @@ class EdgeTile:
                 own = collectives.shard(first, rows)
             with Agreement(self.group, self.name, defer=True) as agreement:
                 agreement.require(facts_of(first, "an argument"))
-            if input.reads == "sources" and self.group.size > 1:
-                flat = own.reshape(len(own), own.shape[1:].numel())
-                tile = spread(flat, self.graph.tiling(None).sources, self.group)
-                own = tile.view(len(tile), *own.shape[1:])
             self._tiles[key] = (x, own)  # Holding `x` keeps its id from being reused.
         return self._tiles[key][1]
+
+    def with_halo(self, own: Tensor) -> Tensor:
+        """From this rank's sources, all that its edges name."""
+        if self.group.size == 1:
+            return own
+        if (key := (id(own),)) not in self._tiles:
+            flat = own.reshape(len(own), own.shape[1:].numel())
+            tile = spread(flat, self.graph.tiling(None).sources, self.group)
+            self._tiles[key] = (own, tile.view(len(tile), *own.shape[1:]))
+        return self._tiles[key][1]
+
+    def with_edges(self, end: str) -> Tensor | None:
+        """Which of this rank's sources or targets have an edge, or `None` if all do."""
+
+        def compute() -> list[Tensor | None]:
+            edges, own = self.edges, self.sources.count
+            tile = self.with_halo(torch.zeros(own, 1, device=edges.sources.device))
+            named = tile.index_fill(0, edges.sources.long(), 1)
+            if self.group.size > 1:
+                named = collect(named, self.graph.tiling(None).sources, self.group, 1)
+            masks = [named[:, 0] > 0, edges.rowptr.diff() > 0]
+            found = [None if mask.all() else mask.nonzero()[:, 0] for mask in masks]
+            return [found[0]] * 2 if torch.equal(*masks) else found
+
+        key = ("with edges", self.graph.edges.end)
+        return self.graph.topology.derive(key, compute)[end == "targets"]
 
     def divided(self, own: Tensor, expression: Expression, history: int) -> Tensor:
         """The tensor that an expression means, from this rank's rows."""

@@ -14,14 +14,14 @@ from ...distributed import notes
 from ...distributed.agreement import Agreement, hash_of
 from ...kernels import memory
 from ...kernels.digest import digests
-from ...ops.blocks import Block, Program, has_large_hub, run_by_blocks
+from ...ops.blocks import lifted
 from ...ops.expressions import Expression, Space, in_order
-from ...ops.segments import along, take
 from ...tensor import NodeTensor, history_of, layout_of, local_of
 from ...tensor.node_view import NodeView, divided_rows
 from ...tensor.rules.call import leaves, map_tensors
 from ..inputs import Untraceable
 from .deferred import Deferred, Memory
+from .evaluation import Evaluation
 from .tile import EdgeTile, stored_version
 
 WATCHED = 1 << 20  # Elements. In a larger weight, only the writes that torch counts are noticed.
@@ -40,7 +40,8 @@ class Trace:
         self.history = 0  # A hash of the recorded calls, which must be equal on all ranks.
         self.trusted: set[int] = set()  # Ids of tensors that need no comparing between the ranks.
         self.stored_for: str | None = None  # The first operation that needed real edge tensors.
-        self.ran_blocks = self.is_over = False
+        self.is_over = False
+        self._notes: list[notes.Note] = []
         self._deferred: list[weakref.ref[Deferred]] = []
         self._versions: dict[Expression, int] = {}
         self._first_values: dict[int, tuple[Tensor, Tensor]] = {}
@@ -96,14 +97,7 @@ class Trace:
         return found if end == "sources" else self.lifted(found)
 
     def lifted(self, x: Expression) -> Expression:
-        """From the targets to their edges."""
-        shape, axis = torch.Size(x.shape_for(self.counts["edges"])), x.axis
-
-        def run(block: Block, x: Tensor) -> Tensor:
-            return along(axis, lambda x: take(x.contiguous(), block.index), x)
-
-        learns = x.requires_grad and torch.is_grad_enabled()
-        return Expression("edges", axis, shape, x.dtype, learns, "map", run, (x,))
+        return lifted(x, self.counts["edges"])
 
     def ids(self, end: Space, make: Callable[[], Tensor]) -> Deferred:
         """One row of the `edge_index`."""
@@ -157,44 +151,15 @@ class Trace:
     def _evaluate(self, outputs: list[Expression]) -> None:
         if not outputs:
             return
-        sums = [x for x in in_order(outputs) if x.kind == "sum"]
-        if sums and sums != outputs and (first := Program(sums)).cuts_hubs:
-            # Only some ranks have a hub, but all must evaluate the same expressions together.
-            cuts = self.tile.group.share(has_large_hub(first, self.tile.edges))
-            if any(flag for (flag,) in cuts):
-                self._evaluate(sums)
-                return self._evaluate([x for x in outputs if not x.is_stored])
-        program, tile = Program(outputs), self.tile
         self.computes(outputs)
+        given = [history_of(divided_rows(x.tensor)) for x in in_order(outputs) if x.run is None]
+        history, evaluation = hash_of((self.history, given)), Evaluation(self.tile, self.history)
         with torch.set_grad_enabled(self.mode[0]):
-            inputs = tile.local_inputs(program.inputs, self.trusted)
-            is_private = [x.reads == "sources" and tile.group.size > 1 for x in program.inputs]
-            given = [history_of(divided_rows(x.tensor)) for x in program.inputs]
-            history = hash_of((self.history, given))
-            program.inputs = []  # Backward keeps the program.
-            outs = self._on_all_ranks(
-                lambda: run_by_blocks(program, tile.edges, inputs, is_private)
-            )
+            outs = evaluation.run(outputs, self.trusted, may_compile=not self.is_small)
             for at, (x, own) in enumerate(zip(outputs, outs, strict=True)):
-                x.store(value := tile.divided(own, x, history + at))
+                x.store(value := self.tile.divided(own, x, history + at))
                 self._versions[x] = stored_version(value)
-        self.ran_blocks = True
-
-    def _on_all_ranks(self, run: Callable[[], list[Tensor]]) -> list[Tensor]:
-        """Bad values fail on one rank. PyG's code then raises on all, from the user's own line."""
-        failure = None
-        with Agreement(self.tile.group, self.tile.name) as agreement:
-            try:
-                outs = run()
-            except (IndexError, ValueError, RuntimeError) as error:
-                if memory.is_out_of_memory(error):
-                    raise
-                failure = error
-            agreement.compare(failure is None, self.history)
-        if failure is not None or not agreement.alike:
-            reason = "an error in one block, or Python numbers that differ between the ranks"
-            raise Untraceable(reason, lasts=False) from failure
-        return outs
+        self._notes += evaluation.notes
 
     def finish(self, boxed: list[Any]) -> Any:
         """The real form of the result in `boxed`, which must be its only reference.
@@ -233,8 +198,9 @@ class Trace:
         if self.stored_for is not None:
             why = f"'{self.stored_for}' is not known to treat each edge alone"
             notes.note(notes.STORED, why, "Move it out of the message, or apply it to the nodes")
-        elif self.ran_blocks:
-            notes.note(notes.BLOCKS)
+            return
+        for note in dict.fromkeys(self._notes):
+            notes.note(*note)
 
 
 def _mode() -> tuple[Any, ...]:

@@ -1,5 +1,6 @@
 """CPU kernels, compiled for the host at first use."""
 
+from .fused import run_pass
 from .jit import readable
 from .maximum import maximum, sum_ties
 from .random import dropout, random_bits
@@ -14,6 +15,7 @@ __all__ = [
     "product",
     "random_bits",
     "readable",
+    "run_pass",
     "sddmm",
     "sum_ties",
 ]

@@ -10,7 +10,8 @@ from ..blockwise import score_edges, score_gradients
 from ..keys import Keys, Neighbours
 from ..matrix import Matrix
 from .jit import Kernel, Vectors
-from .language import F64, I32, I64, Array, Builder, Value, Variable
+from .language import Array, Builder, Value, Variable
+from .maths import exp
 from .sparse import ahead, row_bounds
 
 __all__ = [
@@ -20,23 +21,6 @@ __all__ = [
     "score_edges",
     "score_gradients",
 ]
-
-
-def _exp(x: Value) -> Value:
-    """For `x <= 0`, to the last bit or two: `2**n * exp(r)` with a small `r`."""
-    bits, integer, terms, lowest = (
-        (52, I64, 13, -708.0) if x.element == F64 else (23, I32, 7, -87.0)
-    )
-    shifter = 1.5 * 2**bits  # Adding it rounds to an integer, which lands in the low bits.
-    shifted = x * (1 / math.log(2)) + shifter
-    n = shifted - shifter
-    r = x - n * 0.693359375 + n * 2.1219444005469058e-4  # ln 2, in two parts.
-    series = r * (1 / math.factorial(terms))
-    for order in range(terms - 1, 0, -1):
-        series = (series + 1 / math.factorial(order)) * r
-    one = x.k.constant(1.0, x.element).bits_as(integer)
-    power = ((shifted.bits_as(integer) << bits) + one).bits_as(x.element)
-    return ((series + 1.0) * power).where(~(x < lowest), 0.0)
 
 
 def _neighbour(
@@ -86,7 +70,7 @@ def _forward(
                     peak.value = score.max(peak.value)
             with k.loop(*entries) as entry:
                 scores = zip(tile.load(edge.row(entry)), peaks, strict=True)
-                powers = [_exp(score - peak.value) for score, peak in scores]
+                powers = [exp(score - peak.value) for score, peak in scores]
                 tile.store(edge.row(entry), powers)
                 _add(totals, powers)
             shares = [1.0 / total.value for total in totals]

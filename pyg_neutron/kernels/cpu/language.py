@@ -6,7 +6,7 @@ specialise and unroll, while `Builder.when` and `Builder.loop` branch at run tim
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -38,8 +38,7 @@ def _operator(integer: str, real: str = "", swap: bool = False) -> Callable[[Val
         a, b = self.pair(other)[:: -1 if swap else 1]
         if self.is_integer:
             return Value(self.k, getattr(self.k.ir, integer)(a, b))
-        # "contract" allows fused multiply-adds and nothing else: NaN and inf keep their meaning.
-        return Value(self.k, getattr(self.k.ir, real)(a, b, flags=["contract"]))
+        return Value(self.k, getattr(self.k.ir, real)(a, b, flags=self.k.flags))
 
     return emit
 
@@ -77,8 +76,7 @@ class Value:
         raise TypeError("A run-time value cannot steer Python's 'if'; use Builder.when")
 
     def pair(self, other: Any) -> tuple[ir.Value, ir.Value]:
-        if not isinstance(other, Value):
-            other = self.k.constant(other, self.element)
+        other = other if isinstance(other, Value) else self.like(other)
         lanes = max(self.lanes, other.lanes)
         return self.spread(lanes).ir, other.spread(lanes).ir
 
@@ -88,14 +86,42 @@ class Value:
         empty = ir.Constant(ir.VectorType(self.element, lanes), ir.Undefined)
         return Value(self.k, self.k.ir.insert_element(empty, self.ir, I32(0))).pick([0] * lanes)
 
-    def pick(self, lanes: list[int]) -> Value:
-        """The named lanes of a vector."""
+    def pick(self, lanes: Sequence[int | None]) -> Value:
+        """The named lanes of a vector. `None` stands for any."""
         if self.lanes == 1:
             return self.spread(len(lanes))
         if len(lanes) == 1:
             return Value(self.k, self.k.ir.extract_element(self.ir, I32(lanes[0])))
+        order = [at % self.lanes if lane is None else lane for at, lane in enumerate(lanes)]
+        return self if order == list(range(self.lanes)) else self._shuffle(self, order)
+
+    def blend(self, takes: Sequence[bool], other: Value) -> Value:
+        """`where`, for a condition that is known at compile time."""
+        return self._shuffle(other, [at + self.lanes * (not own) for at, own in enumerate(takes)])
+
+    def _shuffle(self, other: Value, lanes: list[int]) -> Value:
         mask = ir.Constant(ir.VectorType(I32, len(lanes)), lanes)
-        return Value(self.k, self.k.ir.shuffle_vector(self.ir, self.ir, mask))
+        return Value(self.k, self.k.ir.shuffle_vector(self.ir, other.ir, mask))
+
+    def call(self, name: str, *others: Any) -> Value:
+        """One of LLVM's functions of real numbers."""
+        given = [self, *(x if isinstance(x, Value) else self.like(x) for x in others)]
+        lanes = max(x.lanes for x in given)
+        suffix = f"v{lanes}" * (lanes > 1) + self.element.intrinsic_name
+        return self.k.call(f"llvm.{name}.{suffix}", [x.spread(lanes) for x in given])
+
+    def call_for_each_lane(self, name: str) -> Value:
+        """A function of the C library."""
+        out = self
+        for at in range(self.lanes):
+            lane = self.k.call(name, [self.pick([at])])
+            if self.lanes == 1:
+                return lane
+            out = Value(self.k, self.k.ir.insert_element(out.ir, lane.ir, I32(at)))
+        return out
+
+    def like(self, number: Any) -> Value:
+        return self.k.constant(number, self.element)
 
     def sum(self) -> Value:
         """The sum of the lanes, whose number is a power of two."""
@@ -118,7 +144,8 @@ class Value:
         return Value(self.k, self.k.ir.bitcast(self.ir, _vector(element, self.lanes)))
 
     def where(self, condition: Value, other: Any) -> Value:
-        return Value(self.k, self.k.ir.select(condition.ir, *self.pair(other)))
+        options = self.spread(max(self.lanes, condition.lanes)).pair(other)
+        return Value(self.k, self.k.ir.select(condition.ir, *options))
 
     def min(self, other: Any) -> Value:
         return self.where(self < other, other)
@@ -191,6 +218,15 @@ class Builder:
         self.entry = ir.IRBuilder(function.append_basic_block())
         self.ir = ir.IRBuilder(function.append_basic_block())
         self.entry.position_before(self.entry.branch(self.ir.block))
+        # This allows fused multiply-adds and nothing else: NaN and inf keep their meaning.
+        self.flags = ["contract"]
+
+    def call(self, name: str, arguments: Sequence[Value]) -> Value:
+        """A function whose result has the type of its arguments."""
+        module, given = self.ir.module, [x.ir for x in arguments]
+        signature = ir.FunctionType(given[0].type, [x.type for x in given])
+        function = module.globals.get(name) or ir.Function(module, signature, name)
+        return Value(self, self.ir.call(function, given))
 
     def constant(self, value: Any, element: ir.Type) -> Value:
         """A scalar, or a vector from a list."""

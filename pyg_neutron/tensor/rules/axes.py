@@ -51,6 +51,11 @@ class RowWise(NamedTuple):
     result_axis: Callable[[int], int] | None
     run: Callable[[Call, int], Any] = _unchanged  # Runs it on operands with so many rows.
 
+    @property
+    def states_shape(self) -> bool:
+        """Whether the shape of the result is all that the call's arguments decide."""
+        return self.run is not _unchanged
+
 
 Analysis = Callable[[Call, Tensor, int], RowWise | None]
 _ANALYSES: dict[Any, Analysis] = {}

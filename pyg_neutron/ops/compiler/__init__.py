@@ -1,0 +1,15 @@
+"""Compiles the expressions of a message into fused kernels.
+
+1. `rewrites` splits linear maps, and moves them behind a sum.
+2. `stages` cuts off what can run on the nodes, before and after the work on edges.
+3. `tracing` runs the rest on one edge, with its backward, under torch's tracer.
+4. `lowering` turns the traced operations into `kernels.terms`, by the table in `pointwise`.
+5. `fused` puts the terms into passes by target and by source, which each back end emits.
+
+The first two steps also serve what cannot be compiled, and so runs by blocks.
+"""
+
+from .fused import Fused, compiled
+from .stages import Stages, staged
+
+__all__ = ["Fused", "Stages", "compiled", "staged"]

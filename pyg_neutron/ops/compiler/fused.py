@@ -1,0 +1,174 @@
+"""`Fused`: a compiled message. Forward is a pass by target, and backward one by each end."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Hashable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from ... import kernels
+from ...kernels import memory, terms
+from ...kernels.passes import Pass, Rows, Write
+from ...kernels.terms import Term, Uncovered
+from ..blocks import EdgesByTarget
+from ..expressions import Expression, in_order
+from .tracing import Traced, traced
+
+LONGEST = 200_000  # Numbers that a pass computes for one edge. Beyond it, compiling takes too long.
+VARIANTS = 8  # A message whose Python numbers keep changing is compiled so many times.
+
+_compiled: dict[Hashable, Fused | str] = {}
+_variants: Counter[Hashable] = Counter()
+
+
+def compiled(outputs: Sequence[Expression], device: torch.device) -> Fused | str:
+    """Or why they cannot be compiled.
+
+    The layer's own code has just run, so the expressions hold all that it read. They are the guard.
+    """
+    order = in_order(outputs)
+    places = {x: at for at, x in enumerate(order)}
+    form = tuple(
+        (x.kind, x.name, x.space, x.reads, x.axis, x.row_shape, x.dtype, x.requires_grad)
+        + tuple(places[y] for y in x.operands)
+        for x in order
+    )
+    form += (device, *(places[x] for x in outputs))
+    key = (form, tuple(x.key for x in order))
+    if key not in _compiled:
+        if unknown := [x.name for x in order if x.key is None]:
+            return f"'{unknown[0]}' is not compiled"
+        if _variants[form] == VARIANTS:
+            return "its Python numbers keep changing. Pass them as tensors"
+        _variants[form] += 1
+        # A new thread has none of the caller's modes: no_grad, autocast, checkpoints and so on.
+        with ThreadPoolExecutor(1) as thread:
+            _compiled[key] = thread.submit(_compile, order, outputs, device).result()
+    found = _compiled[key]
+    keys = {f"key_{at}": x.detail[1] for at, x in enumerate(order) if x.kind == "dropout"}
+    return replace(found, keys=keys) if keys and isinstance(found, Fused) else found
+
+
+def _compile(order: list[Expression], outputs: Sequence[Expression], device: torch.device) -> Fused | str:
+    real = torch.float64 if any(x.dtype == torch.float64 for x in order) else torch.float32
+    try:
+        for x in order:
+            _refuse_rounding(x)
+        return _in_passes(traced(order, outputs, device), real)
+    except Uncovered as error:
+        return f"{error} is not compiled"
+    except (RuntimeError, NotImplementedError, AssertionError, TypeError, ValueError) as error:
+        return f"torch cannot trace it ({error!r:.80})"
+
+
+def _refuse_rounding(x: Expression) -> None:
+    """Kernels compute in one type. That is more exact, except where the rounding is the point."""
+    if x.name in ("to", "type", "half", "bfloat16", "float") and x.dtype.is_floating_point:
+        given = x.operands[0].dtype
+        if given.is_floating_point and torch.promote_types(given, x.dtype) != x.dtype:
+            raise Uncovered(f"rounding to {x.dtype}")
+
+
+def _in_passes(found: Traced, real: torch.dtype) -> Fused:
+    by_source = [
+        x._replace(term=terms.reduce("sum", x.term, "sources"))
+        for _, x in found.gradients
+        if x.space == "sources"
+    ]
+    by_target = [x for _, x in found.gradients if x.space != "sources"]
+
+    # Backward loads the reductions of forward, and computes all else again.
+    reductions = [x for x in Pass("targets", found.results, {}).terms if x.op == "reduce"]
+    stored = {x: f"saved_{at}" for at, x in enumerate(reductions)}
+
+    # What the pass by source reads of a target, the pass by target leaves for it.
+    reached = in_order([x.term for x in by_source], lambda x: x.op == "lift")
+    lifted = [x.operands[0] for x in reached if x.op == "lift" and x.space == "targets"]
+    lifted = [x for x in lifted if x.op != "load" and x not in stored]
+    passed = {x: f"passed_{at}" for at, x in enumerate(lifted)}
+    backward = [
+        Pass("targets", [*by_target, *_writes_of(passed)], stored),
+        Pass("sources", by_source, stored | passed),
+    ]
+
+    read = {name for steps in backward for name in steps.reads}
+    saved = {x: name for x, name in stored.items() if name in read}
+    forward = Pass("targets", [*found.results, *_writes_of(saved)], {})
+    if max(sum(x.size for x in steps.terms) for steps in (forward, *backward)) > LONGEST:
+        raise Uncovered("so long a computation for each edge")
+    backward = [steps for steps in backward if steps.writes]
+    return Fused(forward, backward, [*saved.values()], found.gradients, real, {})
+
+
+def _writes_of(names: dict[Term, str]) -> list[Write]:
+    return [Write(name, x.to("real"), "targets") for x, name in names.items()]
+
+
+@dataclass(frozen=True)
+class Fused:
+    """Its inputs are those of the expressions, in order and with their rows first."""
+
+    _forward: Pass
+    _backward: list[Pass]
+    _saved: list[str]
+    _gradients: list[tuple[int, Write]]
+    _real: torch.dtype
+    keys: dict[str, tuple[int, int]]  # Those of this call's dropout.
+
+    def forward(
+        self, graph: EdgesByTarget, inputs: Sequence[Tensor]
+    ) -> tuple[list[Tensor], list[Tensor]] | None:
+        """The flat outputs and what backward needs, or `None` if the device has no compiler."""
+        tensors = self._named(graph, inputs)
+        if not self._run([self._forward], graph, tensors):
+            return None
+        if any(x.item() for name, x in tensors.items() if name.startswith("bad_ids")):
+            raise IndexError("An id is beyond its table")
+        outs = [tensors[x.name] for x in self._forward.writes if x.name.startswith("out")]
+        return outs, [tensors[name] for name in self._saved]
+
+    def backward(
+        self,
+        graph: EdgesByTarget,
+        inputs: Sequence[Tensor],
+        saved: Sequence[Tensor],
+        grads: Sequence[Tensor | None],
+    ) -> dict[int, Tensor | None] | None:
+        """The gradient of each input that has one, or `None` if the blocks must find them."""
+        tensors = self._named(graph, inputs) | dict(zip(self._saved, saved, strict=True))
+        tensors |= {f"grad_out_{at}": x for at, x in enumerate(grads) if x is not None}
+        needed = {name for steps in self._backward for name in steps.reads if "grad_out" in name}
+        is_plain = all(x is None or memory.is_plain(x) for x in grads)
+        if not is_plain or not needed <= tensors.keys():  # The loss may ignore an output.
+            return None
+        counts = (len(inputs[at]) for at, x in self._gradients if x.space == "sources")
+        if not self._run(self._backward, graph, tensors, next(counts, 0)):
+            return None
+        found: dict[int, Tensor] = {}
+        for at, write in self._gradients:
+            part = tensors[write.name].view(inputs[at].shape)
+            found[at] = found[at] + part if at in found else part
+        return {at: total.to(inputs[at].dtype) for at, total in found.items()}
+
+    def _named(self, graph: EdgesByTarget, inputs: Sequence[Tensor]) -> dict[str, Tensor]:
+        found = {f"input_{at}": x for at, x in enumerate(inputs)}
+        for name, key in self.keys.items():
+            found[name] = torch.tensor(key, device="cpu").to(graph.rowptr.device, non_blocking=True)
+        if self.keys:
+            found["ids_of_targets"], found["ids_of_edges"] = graph.target_ids, graph.ids_of_rows()
+        return found
+
+    def _run(
+        self, passes: list[Pass], graph: EdgesByTarget, tensors: dict[str, Tensor], sources: int = 0
+    ) -> bool:
+        for steps in passes:
+            edges = Rows(graph.rowptr, graph.sources, graph.rows)
+            if steps.end == "sources":
+                edges = graph.by_source(sources, steps.takes_positions)
+            if not kernels.run_pass(steps, edges, tensors, self._real):
+                return False
+        return True
