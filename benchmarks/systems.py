@@ -39,7 +39,9 @@ def pyg_model(case, widths, **options):
     def layer(a, b, last):
         if kind := {"GATv2": GATv2Conv, "Transformer": TransformerConv}.get(case.model):
             return kind(a, b) if last else kind(a, b // HEADS, HEADS)
-        if kind := {"ResGated": ResGatedGraphConv, "GEN": GENConv, "own": Kernelised}.get(case.model):
+        if kind := {"ResGated": ResGatedGraphConv, "GEN": GENConv, "own": Kernelised}.get(
+            case.model
+        ):
             return kind(a, b)
         if case.model == "EdgeConv":
             return EdgeConv(mlp(2 * a, widths[1], b), case.aggr)

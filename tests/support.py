@@ -3,7 +3,7 @@
 import copy
 import random
 import shutil
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from unittest import mock
 
@@ -18,6 +18,8 @@ from torch_geometric.typing import WITH_TORCH_SPARSE, SparseTensor
 
 import pyg_neutron as pn
 from pyg_neutron import kernels
+from pyg_neutron.engine.messages import evaluation
+from pyg_neutron.kernels.cpu import fused
 from pyg_neutron.kernels.cuda import compiler
 from pyg_neutron.nn import passing
 from pyg_neutron.ops import blocks
@@ -271,8 +273,25 @@ def in_blocks(nbytes=4000):
     with (
         mock.patch.object(passing, "SMALL", 0),
         mock.patch.multiple(blocks, CPU_BYTES=nbytes, GPU_BYTES=nbytes),
+        mock.patch.object(evaluation, "compiled", lambda *_: "compiling is off"),
     ):
         yield
+
+
+@contextmanager
+def as_large():
+    """Makes a small graph take the way of a large one, in several tasks for the threads."""
+    with mock.patch.object(passing, "SMALL", 0), mock.patch.object(fused, "TASK", 32):
+        yield
+
+
+@contextmanager
+def all_fused():
+    """As `as_large`, and it fails unless every message is compiled."""
+    with as_large(), pn.report() as report:
+        yield
+    lines = str(report).splitlines()[1:]
+    assert lines and all(" fused " in line or " gathered " in line for line in lines), str(report)
 
 
 MOVES = ("empty", "copy", "clone", "zero", "cat")
@@ -308,6 +327,42 @@ def cuda_code(triton=False):
     ):
         yield
     assert not compiler.failures
+
+
+@contextmanager
+def _few_programs():
+    """The interpreter's time goes by the program, whatever the size of its tile."""
+    from pyg_neutron.kernels.cuda import one_pass, triton_fused
+
+    tile_for = one_pass.tile_for
+    with (
+        mock.patch.object(
+            one_pass, "tile_for", lambda *sizes: tile_for(*sizes)._replace(segments=16, unroll=2)
+        ),
+        mock.patch.multiple(
+            triton_fused, tile_for=lambda *_: triton_fused.Tile(16, 2, 1), PROGRAMS=1, PARTIAL=1
+        ),
+    ):
+        yield
+
+
+@contextmanager
+def in_triton():
+    """On a GPU if there is one, and else in the interpreter.
+
+    Rows of more than 4 entries are cut, and the smallest input is worth packing.
+    """
+    from pyg_neutron.kernels.cuda import segments, triton_spmm
+    from pyg_neutron.ops import one_pass
+
+    with (
+        nullcontext() if torch.cuda.is_available() else cuda_code(triton=True),
+        nullcontext() if torch.cuda.is_available() else _few_programs(),
+        mock.patch.object(segments, "segment_limit", lambda entries: 4),
+        mock.patch.multiple(triton_spmm, PACK_ENTRIES=0, SCALE_DEGREE=4),
+        mock.patch.object(one_pass, "PADDED_EDGES", 0),
+    ):
+        yield
 
 
 def randomized(model):

@@ -90,6 +90,10 @@ def sum_ties(a: Matrix, own: Tensor, other: Tensor, weight: Tensor | None = None
     return out
 
 
+def can_fuse(x: Tensor) -> bool:
+    return backend(x) is cpu or cuda.uses_triton("run_pass")
+
+
 def run_pass(steps: Pass, edges: Rows, tensors: dict[str, Tensor], real: torch.dtype) -> bool:
     """Adds what a fused kernel writes to `tensors`. False if the device cannot compile it."""
     for name in steps.reads:

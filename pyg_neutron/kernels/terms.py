@@ -189,9 +189,7 @@ def larger(a: Any, b: Any) -> Term:
     return where((a > b) | ~a.equals(a), a, b)
 
 
-def in_order(
-    results: Iterable[Any], is_leaf: Callable[[Any], bool] = lambda x: False
-) -> list[Any]:
+def in_order(results: Iterable[Any], is_leaf: Callable[[Any], bool] = lambda x: False) -> list[Any]:
     """These and all that they depend on, each after its `operands`."""
     found: dict[Any, None] = {}
     pending = [(result, False) for result in results][::-1]

@@ -112,7 +112,9 @@ def filled(
     shape: Any, value: float, dtype: torch.dtype, space: Space, axis: int, device: torch.device
 ) -> Expression:
     def run(count: int) -> Tensor:
-        return torch.full((*shape[:axis], count, *shape[axis + 1 :]), value, dtype=dtype, device=device)
+        return torch.full(
+            (*shape[:axis], count, *shape[axis + 1 :]), value, dtype=dtype, device=device
+        )
 
     return Expression(space, axis, torch.Size(shape), dtype, False, "fill", run, key=repr(value))
 

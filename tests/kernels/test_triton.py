@@ -1,7 +1,7 @@
 """The Triton kernels against the CPU's: on a GPU if there is one, and else in the interpreter."""
 
 import warnings
-from contextlib import contextmanager, nullcontext
+from contextlib import nullcontext
 from functools import partial
 from unittest import mock
 
@@ -24,7 +24,7 @@ from pyg_neutron.ops import one_pass
 from pyg_neutron.ops.attention import attend
 from pyg_neutron.ops.phases import edge_scores, edge_softmax, weighted_sum
 
-from support import DOUBLE, assert_same, compare_with_pyg, cuda_code, random_data
+from support import DOUBLE, assert_same, compare_with_pyg, cuda_code, in_triton, random_data
 
 pytest.importorskip("triton")
 
@@ -32,31 +32,6 @@ GPU = torch.cuda.is_available()
 TOLERANCE = {torch.float64: 1e-12, torch.float32: 1e-4, torch.bfloat16: 3e-2, torch.float16: 4e-3}
 # Triton's interpreter cannot compute in bfloat16.
 TYPES = [torch.float64, torch.float32, torch.float16, *[torch.bfloat16] * GPU]
-
-
-def few_programs():
-    """The interpreter's time goes by the program, whatever the size of its tile."""
-    from pyg_neutron.kernels.cuda import one_pass
-
-    tile_for = one_pass.tile_for
-    return mock.patch.object(
-        one_pass, "tile_for", lambda *sizes: tile_for(*sizes)._replace(segments=16, unroll=2)
-    )
-
-
-@contextmanager
-def in_triton():
-    """Rows of more than 4 entries are cut, and the smallest input is worth packing."""
-    from pyg_neutron.kernels.cuda import triton_spmm
-
-    with (
-        nullcontext() if GPU else cuda_code(triton=True),
-        nullcontext() if GPU else few_programs(),
-        mock.patch.object(segments, "segment_limit", lambda entries: 4),
-        mock.patch.multiple(triton_spmm, PACK_ENTRIES=0, SCALE_DEGREE=4),
-        mock.patch.object(one_pass, "PADDED_EDGES", 0),
-    ):
-        yield
 
 
 def compare(run, *inputs, tol):

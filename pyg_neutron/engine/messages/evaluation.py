@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
+from ... import kernels
 from ...distributed import notes
 from ...distributed.agreement import Agreement
 from ...kernels import memory
@@ -29,7 +30,9 @@ class Evaluation:
         self._values: dict[Expression, Tensor] = {}  # Of inputs: this rank's rows, on axis 0.
         self._private: set[Expression] = set()  # Those that the user's code cannot write to.
 
-    def run(self, outputs: Sequence[Expression], trusted: set[int], may_compile: bool) -> list[Tensor]:
+    def run(
+        self, outputs: Sequence[Expression], trusted: set[int], may_compile: bool
+    ) -> list[Tensor]:
         device, inputs = self.tile.sample.device, [x for x in in_order(outputs) if x.run is None]
         self._values.update(zip(inputs, self.tile.local_inputs(inputs, trusted), strict=True))
         stages = staged(outputs, device)
@@ -74,20 +77,26 @@ class Evaluation:
         inputs = [x for x in in_order(stage.results) if x.run is None]
         sources = [x for x in inputs if x.reads == "sources"]
         self._private.update(sources * (self.tile.group.size > 1))
-        return [self.tile.with_halo(self._values[x]) if x in sources else self._values[x] for x in inputs]
+        return [
+            self.tile.with_halo(self._values[x]) if x in sources else self._values[x]
+            for x in inputs
+        ]
 
     def _on_edges(self, stage: Stage, inputs: list[Tensor], may_compile: bool) -> None:
         if not stage.results:
             return
-        program, device = Program(stage.results), self.tile.sample.device
-        found = compiled(stage.results, device) if may_compile else "the graph is small"
-        fused = found if isinstance(found, Fused) else None
+        program, sample = Program(stage.results), self.tile.sample
+        found: Fused | str = "the graph is small"
+        if may_compile:
+            found = "Triton is missing, or has failed"
+            found = compiled(stage.results, sample.device) if kernels.can_fuse(sample) else found
+        note = (notes.BLOCKS, found) if isinstance(found, str) else (notes.FUSED, "it is compiled")
+        self.notes.append(notes.Note(*note))
+        fused = None if isinstance(found, str) else found
         is_private = [x in self._private for x in program.inputs]
         program.inputs = []  # Backward keeps the program.
         outs = on_edges(program, fused, self.tile.edges, inputs, is_private)
         self._values.update(zip(stage.stand_ins, outs, strict=True))
-        is_fused = isinstance(found, Fused)
-        self.notes.append(notes.Note(notes.FUSED, "its message is compiled") if is_fused else notes.Note(notes.BLOCKS, found))
 
     def _on_all_ranks(self, run: Callable[[], list[Tensor]]) -> list[Tensor]:
         """Bad values fail on one rank. PyG's code then raises on all, from the user's own line."""

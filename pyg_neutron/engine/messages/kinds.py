@@ -15,7 +15,9 @@ from ...ops.expressions import Expression, Kind
 from ...tensor.rules import axes
 from ...tensor.rules.call import Call, functions_named, leaves
 
-RESHAPES = set(functions_named("view reshape view_as reshape_as flatten unflatten squeeze unsqueeze"))
+RESHAPES = set(
+    functions_named("view reshape view_as reshape_as flatten unflatten squeeze unsqueeze")
+)
 _NAMES: dict[Kind, str] = {
     "pointwise": f"{axes.POINTWISE} {axes.CONVERSIONS} where",
     "view": "contiguous expand broadcast_to repeat tile permute transpose t movedim narrow stack",
@@ -29,7 +31,9 @@ _NAMES: dict[Kind, str] = {
     "select": "__getitem__",
     "lookup": "index_select",
 }
-_KINDS: dict[Any, Kind] = {f: kind for kind, names in _NAMES.items() for f in functions_named(names)}
+_KINDS: dict[Any, Kind] = {
+    f: kind for kind, names in _NAMES.items() for f in functions_named(names)
+}
 _KINDS |= {F.embedding: "lookup", **dict.fromkeys(RESHAPES, "reshape")}
 _PRINTABLE = (Tensor, Number, str, slice, NoneType, EllipsisType)
 _PRINTABLE += (torch.dtype, torch.device, torch.memory_format, torch.layout)  # type: ignore[assignment]
@@ -59,7 +63,11 @@ def kind_of(call: Call, operands: Sequence[Expression], out: Tensor) -> tuple[Ki
     if kind == "select" and len(operands) == 1:
         return _indexing(call.args[1], call.input.dim()), None
     if kind in ("select", "lookup"):
-        return ("lookup", kind == "select") if is_usual and _is_lookup(call, operands) else ("map", None)
+        return (
+            ("lookup", kind == "select")
+            if is_usual and _is_lookup(call, operands)
+            else ("map", None)
+        )
     return kind, None
 
 

@@ -8,6 +8,7 @@ Triton's through its interpreter, so that tests can check them without a GPU.
 from .compiler import has_triton, uses_triton
 from .csr import compress, expand
 from .cusparse import aligned
+from .fused import run_pass
 from .locality import row_groups
 from .maximum import maximum, sum_ties
 from .random import dropout, random_bits
@@ -24,6 +25,7 @@ __all__ = [
     "random_bits",
     "readable",
     "row_groups",
+    "run_pass",
     "sddmm",
     "sum_ties",
     "uses_triton",

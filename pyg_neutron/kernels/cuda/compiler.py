@@ -49,7 +49,7 @@ def launch(kernel: Any, grid: tuple[int, ...], first: Tensor, *args: Any, **opti
     is_current = not first.is_cuda or device == torch.cuda.current_device()
     try:
         with nullcontext() if is_current else torch.cuda.device(device):
-            kernel[grid](first, *args, enable_fp_fusion=True, **options)
+            kernel[grid](first, *args, **{"enable_fp_fusion": True, **options})
     except Exception as error:  # Triton, ptxas and the C compiler each raise their own kinds.
         raise CompileError(f"{type(error).__name__}: {error}") from error
 

@@ -19,7 +19,7 @@ from .compiler import cdiv, launch, power_of_two
 from .csr import expand
 from .segments import Segments, segments_of
 from .triton_random import as_bits, dropout_arguments
-from .triton_spmm import VECTOR, join_sums
+from .triton_spmm import VECTOR, join_pieces
 
 FEATURE_PROGRAMS = 1024  # Enough to fill a GPU. Each keeps a sum of the size of `weight`.
 _NO_DROPOUT = EdgeDropout(0.0, Key(0, 0), 0, 0)
@@ -84,7 +84,7 @@ class OnePass(NamedTuple):
             *(grad_target, scratch, None, None, grad_att, segments.total - segments.num_pieces),
             BY_SOURCE=False,
         )
-        join_sums(segments, scratch, grad_target)
+        join_pieces(segments, scratch, grad_target)
         return grad_target, grad_att.sum(0)
 
     def by_source(
@@ -108,9 +108,9 @@ class OnePass(NamedTuple):
             *(grad_source, scratch, grad_value, scratch_value, None, 0),
             BY_SOURCE=True,
         )
-        join_sums(segments, scratch, grad_source)
+        join_pieces(segments, scratch, grad_source)
         if grad_value is not None and scratch_value is not None:
-            join_sums(segments, scratch_value, grad_value)
+            join_pieces(segments, scratch_value, grad_value)
         return grad_source, grad_value
 
     def feature_gradients(self, a: Matrix, grad_scores: Tensor) -> tuple[Tensor | None, Tensor]:
@@ -250,7 +250,7 @@ def sum_gates(edges: Neighbours, keys: Keys, grad_scores: Tensor, gated: Tensor)
         *(gated, scratch, None, None, None, 0),
         BY_SOURCE=edges.position is not None,
     )
-    join_sums(segments, scratch, gated)
+    join_pieces(segments, scratch, gated)
 
 
 def score_gradients(

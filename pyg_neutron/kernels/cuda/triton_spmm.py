@@ -47,12 +47,12 @@ def tile_for(width: int, itemsize: int) -> SpmmBlock:
 
 
 @triton.jit
-def _larger(a, b):
+def larger(a, b):
     return tl.maximum(a, b, propagate_nan=tl.PropagateNan.ALL)
 
 
 @triton.jit
-def _fold(totals, AXIS: tl.constexpr, REDUCE: tl.constexpr):
+def fold(totals, AXIS: tl.constexpr, REDUCE: tl.constexpr):
     if REDUCE == "max":
         has_nan = tl.max((totals != totals).to(tl.int32), AXIS) > 0
         total = tl.where(has_nan, float("nan"), tl.max(totals, AXIS))
@@ -110,7 +110,7 @@ def reduce_kernel(
             mask = ok[:, None] & (c < READ)
             part = tl.load(x + there, mask, nothing).to(real)
             if REDUCE == "max":
-                total = _larger(total, part)
+                total = larger(total, part)
             elif REDUCE == "ties":
                 if weight is not None:
                     total += tl.where(part == mine, tl.load(weight + there, mask, 0.0), 0.0)
@@ -123,7 +123,7 @@ def reduce_kernel(
                     part *= tl.load(col_scale + j, ok, 0.0)[:, None]
                 total += part
     if G > 1:
-        total = _fold(tl.reshape(total, [R, G, C]), 1, REDUCE)
+        total = fold(tl.reshape(total, [R, G, C]), 1, REDUCE)
 
     s = (tl.program_id(0) * R + tl.arange(0, R))[:, None]
     i = tl.load(row + s, s < count, 0).to(tl.int64)
@@ -154,10 +154,10 @@ def join_kernel(
         piece = (at + tl.arange(0, 8)).to(tl.int64)[:, None]
         mask = (piece < last) & (c < READ)[None, :]
         part = tl.load(scratch + piece * READ + c[None, :], mask, nothing)
-        totals = _larger(totals, part) if REDUCE == "max" else totals + part
+        totals = larger(totals, part) if REDUCE == "max" else totals + part
     i = tl.load(cut_row + cut).to(tl.int64)
     _finish(
-        _fold(totals, 0, REDUCE), i, c, c < WIDTH, x, row_scale, col_scale, diagonal, first_row,
+        fold(totals, 0, REDUCE), i, c, c < WIDTH, x, row_scale, col_scale, diagonal, first_row,
         out, X_STRIDE, OUT_STRIDE, ACCUMULATE,
     )  # fmt: skip
 
@@ -276,12 +276,12 @@ def _reduce(
         join(segments.cut_row.numel())
 
 
-def join_sums(segments: Segments, scratch: Tensor, out: Tensor) -> None:
-    """Writes the sum of each cut row's pieces in `scratch` to `out`. Both are contiguous."""
+def join_pieces(segments: Segments, scratch: Tensor, out: Tensor, how: str = "sum") -> None:
+    """Writes the sum or maximum of each cut row's pieces to `out`. All is contiguous."""
     if segments.num_pieces:
         width = out.shape[1:].numel()
         grid = (segments.cut_row.numel(), cdiv(width, 64))
         finish = (None, None, None, None, 0, out)
-        constants = (0, width, False, "sum", width, width)
+        constants = (0, width, False, how, width, width)
         cuts = (segments.cut_row, segments.cut_ptr, scratch)
         launch(join_kernel, grid, *cuts, *finish, *constants, num_warps=1)

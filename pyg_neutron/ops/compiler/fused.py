@@ -15,7 +15,7 @@ from ...kernels import memory, terms
 from ...kernels.passes import Pass, Rows, Write
 from ...kernels.terms import Term, Uncovered
 from ..blocks import EdgesByTarget
-from ..expressions import Expression, in_order
+from ..expressions import Expression, in_order, rebuilt
 from .tracing import Traced, traced
 
 LONGEST = 200_000  # Numbers that a pass computes for one edge. Beyond it, compiling takes too long.
@@ -45,15 +45,18 @@ def compiled(outputs: Sequence[Expression], device: torch.device) -> Fused | str
         if _variants[form] == VARIANTS:
             return "its Python numbers keep changing. Pass them as tensors"
         _variants[form] += 1
+        # The tracer leaves cycles, which must not hold the inputs until they are collected.
+        bare = rebuilt(outputs, known={x: replace(x, tensor=None) for x in order if x.run is None})
         # A new thread has none of the caller's modes: no_grad, autocast, checkpoints and so on.
         with ThreadPoolExecutor(1) as thread:
-            _compiled[key] = thread.submit(_compile, order, outputs, device).result()
+            _compiled[key] = thread.submit(_compile, bare, device).result()
     found = _compiled[key]
     keys = {f"key_{at}": x.detail[1] for at, x in enumerate(order) if x.kind == "dropout"}
     return replace(found, keys=keys) if keys and isinstance(found, Fused) else found
 
 
-def _compile(order: list[Expression], outputs: Sequence[Expression], device: torch.device) -> Fused | str:
+def _compile(outputs: Sequence[Expression], device: torch.device) -> Fused | str:
+    order = in_order(outputs)
     real = torch.float64 if any(x.dtype == torch.float64 for x in order) else torch.float32
     try:
         for x in order:
@@ -88,7 +91,7 @@ def _in_passes(found: Traced, real: torch.dtype) -> Fused:
     # What the pass by source reads of a target, the pass by target leaves for it.
     reached = in_order([x.term for x in by_source], lambda x: x.op == "lift")
     lifted = [x.operands[0] for x in reached if x.op == "lift" and x.space == "targets"]
-    lifted = [x for x in lifted if x.op != "load" and x not in stored]
+    lifted = [x for x in lifted if x.op != "load" and x.kind == "real" and x not in stored]
     passed = {x: f"passed_{at}" for at, x in enumerate(lifted)}
     backward = [
         Pass("targets", [*by_target, *_writes_of(passed)], stored),
@@ -105,7 +108,7 @@ def _in_passes(found: Traced, real: torch.dtype) -> Fused:
 
 
 def _writes_of(names: dict[Term, str]) -> list[Write]:
-    return [Write(name, x.to("real"), "targets") for x, name in names.items()]
+    return [Write(name, x, "targets") for x, name in names.items()]
 
 
 @dataclass(frozen=True)

@@ -26,7 +26,9 @@ _VIEWS = """
 """.split()
 _CONVERSIONS = ("_to_copy", "convert_element_type")
 _FILLS = {"zeros": 0, "ones": 1, "empty": 0, "full": None, "scalar_tensor": None, "zero": 0}
-_FILLS |= {form.format(name): _FILLS[name] for name in list(_FILLS)[:4] for form in ("new_{}", "{}_like")}
+_FILLS |= {
+    form.format(name): _FILLS[name] for name in list(_FILLS)[:4] for form in ("new_{}", "{}_like")
+}
 
 
 @dataclass(frozen=True)
@@ -58,12 +60,20 @@ def _name(operation: Any) -> str:
 @cache
 def decompositions() -> dict[Any, Callable[..., Any]]:
     """torch's own, for the operations that have no form here."""
-    known = {*POINTWISE, *_VIEWS, *_CONVERSIONS, *_FILLS, *_OTHERS}
-    return {op: run for op, run in _compat.decompositions().items() if _name(op) not in known}
+    return {op: run for op, run in _compat.decompositions().items() if _name(op) not in _KNOWN}
 
 
-def lowered(graph: fx.Graph, mark: Any, builders: Sequence[Callable[..., Term]]) -> list[Term]:
-    """The results of the graph. The operation `mark` names the builder that makes its term."""
+def lowered(graph: fx.Graph, mark: Any, builders: Sequence[Callable[..., Term] | str]) -> list[Term]:
+    """The results of the graph.
+
+    The operation `mark` names the builder that makes its term. A text in place of a builder names
+    the user's operation from which the following ones come.
+    """
+    origin = ""
+    for node in graph.nodes:
+        if node.target is mark and isinstance(found := builders[node.args[2]], str):
+            origin = found
+        node.meta["origin"] = origin
     graph.eliminate_dead_code()
     values: dict[fx.Node, Any] = {}
     for node in graph.nodes:
@@ -71,13 +81,14 @@ def lowered(graph: fx.Graph, mark: Any, builders: Sequence[Callable[..., Term]])
         if node.op == "output":
             return [x.term for x in args[0]]
         if node.op != "call_function":
-            raise Uncovered("a constant tensor, or an index that is a list")
+            raise Uncovered(node.meta["origin"])
         if not hasattr(node.target, "overloadpacket"):  # It picks one of several results.
             values[node] = node.target(*args)
             continue
         name, out = _name(node.target), node.meta["val"]
-        if _compat.schema_of(node.target).is_mutable and not _is_last_use(node):
-            raise Uncovered(f"'{name}' in place")
+        is_write = _compat.schema_of(node.target).is_mutable and not _is_last_use(node)
+        if is_write or (name not in _KNOWN and node.target is not mark):
+            raise Uncovered(node.meta["origin"])
         if name in _VIEWS:
             values[node] = _view(node.target, args, kwargs, out)
         elif node.target is mark:
@@ -127,8 +138,6 @@ def _computed(name: str, args: Any, kwargs: Any, out: Any) -> Term:
         return _OTHERS[name](*args, **kwargs)
     if name in _FILLS:
         return _number(args[-1] if _FILLS[name] is None else _FILLS[name], out.dtype)
-    if name not in POINTWISE and name not in _CONVERSIONS:
-        raise Uncovered(f"'{name}'")
     if kind_of(out.dtype) == "int" and out.dtype.itemsize < 4:
         raise Uncovered(f"arithmetic in {out.dtype}")
     if name in _CONVERSIONS:
@@ -141,7 +150,9 @@ def _computed(name: str, args: Any, kwargs: Any, out: Any) -> Term:
             return x.broadcast(out.shape)
         return _number(x, dtype) if isinstance(x, int | float) else x
 
-    return number(POINTWISE[name](*map(as_term, args), **{k: as_term(v) for k, v in kwargs.items()}))
+    return number(
+        POINTWISE[name](*map(as_term, args), **{k: as_term(v) for k, v in kwargs.items()})
+    )
 
 
 def _number(value: Any, dtype: torch.dtype) -> Term:
@@ -151,7 +162,9 @@ def _number(value: Any, dtype: torch.dtype) -> Term:
     return number(value)
 
 
-def _over_axes(how: str, x: Shaped, dims: Any = None, keepdim: bool = False, dtype: Any = None) -> Term:
+def _over_axes(
+    how: str, x: Shaped, dims: Any = None, keepdim: bool = False, dtype: Any = None
+) -> Term:
     found, shape = x.term if dtype is None else x.term.to(kind_of(dtype)), list(x.shape)
     for dim in sorted(dim % len(shape) for dim in dims or range(len(shape)) if shape):
         found, shape[dim] = fold(how, found, shape[dim], math.prod(shape[dim + 1 :])), 1
@@ -201,3 +214,4 @@ _OTHERS: dict[str, Callable[..., Term]] = {
     "mv": lambda a, b: _product(a, _as_column(b)),
     "addmm": _add_product,
 }
+_KNOWN = {*POINTWISE, *_VIEWS, *_CONVERSIONS, *_FILLS, *_OTHERS}

@@ -84,7 +84,9 @@ POINTWISE: dict[str, Callable[..., Any]] = {
     "tanh": _tanh,
     "sigmoid": lambda x: 1 / (1 + exp(-x)),
     "ceil": lambda x: -floor(-x),
-    "sign": lambda x: where(x > 0, 1.0, where(x < 0, -1.0, 0.0)) if x.kind == "real" else (x > 0) - (x < 0),
+    "sign": lambda x: (
+        where(x > 0, 1.0, where(x < 0, -1.0, 0.0)) if x.kind == "real" else (x > 0) - (x < 0)
+    ),
     "relu": lambda x: where(x < 0, 0, x),
     "maximum": larger,
     "minimum": _smaller,

@@ -132,7 +132,9 @@ def _columns(weight: Expression, start: int, count: int) -> Expression:
     return _derived(weight, "map", lambda w: w[:, start : start + count], weight, shape=shape)
 
 
-def _behind_sum(x: Expression, uses: Counter[Expression], ends: Ends, device: torch.device) -> Expression:
+def _behind_sum(
+    x: Expression, uses: Counter[Expression], ends: Ends, device: torch.device
+) -> Expression:
     """The sum of `W @ h + b` is `W @ sum(h) + degree * b`."""
     if x.kind != "sum" or uses[message := x.operands[0]] > 1:
         return x

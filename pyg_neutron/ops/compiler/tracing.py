@@ -68,7 +68,7 @@ class _Tracer:
     def __init__(self, order: Sequence[Expression], device: torch.device) -> None:
         self.order, self.device = order, device
         self.inputs = [x for x in order if x.run is None]
-        self.builders: list[Callable[..., Term]] = []
+        self.builders: list[Callable[..., Term] | str] = []
         self.values: dict[Expression, _Value] = {}
         self.loaded: dict[tuple[Expression, Space], Tensor] = {}
         # What each gradient is taken for, with its input, its write, and any ids of a table's rows.
@@ -77,8 +77,10 @@ class _Tracer:
         self.written: list[Tensor] = []
 
     def joint(self, outputs: Sequence[Expression]) -> list[Tensor]:
+        nothing = self._sample((), torch.float32)
         for x in self.order:
             if x.run is not None:
+                self._marked(nothing, f"'{x.name}'")
                 self.values[x] = self._evaluate(x)
         outs = [self._settled(x, x.space) for x in outputs]
         outs = [out.movedim(x.axis, 0) for x, out in zip(outputs, outs, strict=True)]
@@ -90,6 +92,7 @@ class _Tracer:
             if out.requires_grad:
                 ends.append((out, self._load(f"grad_out_{at}", x.space, out.shape, x.dtype)))
         if ends:
+            self._marked(nothing, "the backward of one of its operations")
             starts, seeds = zip(*ends, strict=True)
             leaves = [leaf for leaf, *_ in self.leaves]
             grads = torch.autograd.grad(starts, leaves, seeds, allow_unused=True)
@@ -102,7 +105,7 @@ class _Tracer:
         self.writes.append((at, write))
         self.written += tensors
 
-    def _marked(self, like: Tensor, build: Callable[..., Term], *operands: Tensor) -> Tensor:
+    def _marked(self, like: Tensor, build: Callable[..., Term] | str, *operands: Tensor) -> Tensor:
         self.builders.append(build)
         return _mark(like.detach(), [x.detach() for x in operands], len(self.builders) - 1)
 
@@ -224,7 +227,9 @@ class _Tracer:
             return terms.term("load", x.row_size, kind, [row], source)
 
         rows = self._marked(self._sample(x.shape_for(1), x.dtype), build, ids)
-        return self._learned(rows, table, _write("", x.space, True)._replace(ids=True, table_rows=count), ids)
+        return self._learned(
+            rows, table, _write("", x.space, True)._replace(ids=True, table_rows=count), ids
+        )
 
 
 def _write(name: str, space: Space, sums: bool = False) -> Any:
