@@ -17,7 +17,7 @@ import torch
 pytest.importorskip("triton")
 
 KERNELS = ["reduce", "join", "pack", "sddmm", "forward", "join_softmax", "backward", "features"]
-KERNELS += ["dropout", "fold"]
+KERNELS += ["dropout", "fold", "fused"]
 GATHERING = ("reduce", "sddmm", "forward", "backward")
 
 
@@ -37,13 +37,16 @@ def test_kernels_compile_with_vector_gathers_and_no_layout_conversion_in_their_l
             for name, vectors, conversions, of_lanes in lines:
                 # The SDDMM's store and GAT's one-channel keys shuffle a number for each lane.
                 shuffles = name == "sddmm" or (name != "reduce" and done.args[-1] == "80")
+                if name == "fused":
+                    assert int(vectors) > 0 and conversions == "0", done.stdout
                 if name in GATHERING:
                     assert int(vectors) > 0, done.stdout
                     assert conversions == (of_lanes if shuffles else "0"), done.stdout
 
 
 def edge_loop(ttgir):
-    """The lines of the outermost loop."""
+    """The lines of the outermost loop, except a fused kernel's over its groups of segments."""
+    ttgir = re.sub(r"scf\.for", "", ttgir, count=1) if "fused_kernel" in ttgir else ttgir
     found = re.search(r"^( +)(%\S+ = )?scf\.for .*?^\1}", ttgir, re.M | re.S)
     return found[0] if found else ""
 
@@ -117,7 +120,29 @@ def usual_calls(dtype, gat):
         OnePass(keys, None).feature_gradients(a, torch.zeros(208, 4))
 
 
+def compiled_messages(dtype, attends):
+    from torch_geometric.nn import MessagePassing, TransformerConv
+
+    import pyg_neutron as pn
+
+    from support import as_large
+
+    class Relational(MessagePassing):
+        def forward(self, x, edge_index):
+            return self.propagate(edge_index, x=x, kind=edge_index[0] % 3)
+
+        def message(self, x_i, x_j, kind):
+            return (x_j * table[kind] + x_i * gain).tanh()
+
+    table, gain, x = (torch.zeros(n, 64, dtype=dtype, requires_grad=True) for n in (3, 1, 8))
+    layer = TransformerConv(64, 16, 4, dropout=0.1) if attends else Relational("max")
+    # No kernel runs, so the count of bad ids is whatever its buffer held.
+    with as_large(), mock.patch.object(torch.Tensor, "new_empty", torch.Tensor.new_zeros):
+        pn.parallelize(layer)(x, torch.randint(8, (2, 200))).sum().backward()
+
+
 if __name__ == "__main__":
     newer = sys.argv[1] == "90"
     dtype = torch.float32 if newer else torch.bfloat16
     compile_launches(int(sys.argv[1]), lambda: usual_calls(dtype, gat=not newer))
+    compile_launches(int(sys.argv[1]), lambda: compiled_messages(dtype, attends=newer))

@@ -260,9 +260,13 @@ class Source:
         if sides[at] > count:
             nothing = "0" if how == "sum" else 'float("-inf")'
             name = self._let(f"tl.where({self._along(axes, at)} < {count}, {name}, {nothing})")
-        while how == "sum" and sides[at] > 2:
-            sides[at] //= 2
-            pairs = _shape([*sides[: at + 1], 2, *sides[at + 1 :]])
-            name = self._let(f"tl.sum(tl.reshape({name}, {pairs}), {at + 2})")
+        if how == "sum" and (bits := sides[at].bit_length() - 1) > 1:
+            pairs = _shape([*sides[:at], *[2] * bits, *sides[at + 1 :]])
+            name = self._let(f"tl.reshape({name}, {pairs})")
+            for axis in range(at + bits, at, -1):
+                name = self._let(f"tl.sum({name}, {axis}, keep_dims=True)")
+            # Back in the layout of the loads, or Triton would convert those at each edge.
+            name = self._let(f"tl.reshape(tl.broadcast_to({name}, {pairs}), {_shape(sides)})")
+            name = self._let(f"tl.where({self._along(axes, at)} == 0, {name}, 0)")
         name = self._let(f'fold({name}, {at + 1}, "{how}")')
         return self._converted(name, x.kind, outer + inner, self.axes(x.size))

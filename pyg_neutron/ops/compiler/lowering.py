@@ -185,13 +185,14 @@ def _variance(x: Shaped, dims: Any = None, correction: float | None = 1, **optio
 
 
 def _product(a: Shaped, b: Shaped) -> Term:
-    """Of matrices, or of batches of them. The longer axis of `b` lies last."""
+    """Of matrices, or of batches of them. Vectors run along the longer axis of `b`."""
     count, width = b.shape[-2:]
     if min(count, width) > LARGEST_PRODUCT or a.term.size * width > WIDEST:
         raise Uncovered(f"a linear map from {count} to {width} channels")
     left, right = torch.broadcast_tensors(a.places()[..., None], b.places()[..., None, :, :])
     if count <= width:
-        return fold("sum", a.moved(left) * b.moved(right), count, width)
+        parts = [a.moved(x) * b.moved(y) for x, y in zip(left.unbind(-2), right.unbind(-2), strict=True)]
+        return sum(parts[1:], parts[0])
     return fold("sum", a.moved(left.mT) * b.moved(right.mT), count, 1)
 
 
