@@ -289,7 +289,7 @@ def as_large():
 def all_fused():
     """As `as_large`, and it fails unless every message is compiled."""
     with as_large(), pn.report() as report:
-        yield
+        yield report
     lines = str(report).splitlines()[1:]
     assert lines and all(" fused " in line or " gathered " in line for line in lines), str(report)
 

@@ -46,7 +46,7 @@ class Term:
     | pick | Any, side by side | The place among them of each element |
     | fold | One, seen as `[outer, count, inner]` | "sum" or "max", `count` and `inner` |
     | reduce | One, on the edges of each row | "sum" or "max". It is 0 without edges |
-    | dropout | An id, and the two words of a key | The rate. It gives the factors |
+    | dropout | An id, and a key's two words | The rate, the first column, and a row's length |
     """
 
     op: str

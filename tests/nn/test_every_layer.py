@@ -225,4 +225,5 @@ def share_of_work(name):
 def test_each_rank_does_a_share_of_the_work():
     names = [name for name in available() if name not in UNDIVIDED | COUNTED_ELSEWHERE]
     shares = {name: round(share_of_work(name), 2) for name in names}
-    assert all(share < 0.7 for share in shares.values()), shares
+    undivided = {name: share for name, share in shares.items() if share >= 0.7}
+    assert not undivided, undivided

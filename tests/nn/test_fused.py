@@ -14,11 +14,13 @@ import torch_geometric.nn as pyg
 from torch import nn
 from torch.utils._pytree import tree_map_only
 from torch.utils.checkpoint import checkpoint
-from torch_geometric.data import HeteroData
+from torch_geometric.data import Data, HeteroData
 from torch_geometric.utils import degree, scatter, softmax
 
 import pyg_neutron as pn
 from pyg_neutron import kernels
+from pyg_neutron.data.placing import place
+from pyg_neutron.distributed.placement import Placement
 from pyg_neutron.ops.compiler import fused
 
 from support import (
@@ -35,6 +37,7 @@ from support import (
     partitioned,
     random_data,
     randomized,
+    size,
 )
 
 GPU = torch.cuda.is_available()
@@ -415,3 +418,67 @@ def test_autocast_half_types_a_batch_axis_and_threads():
         with mock.patch.object(torch, "get_num_threads", lambda threads=threads: threads):
             found.append(on_backend("cpu", layer, given))
     assert_same(*found, tol=0)
+
+
+def placed(x, transformers):
+    """Its rows lie on the first ranks, and the others propagate."""
+    return place(Data(x=x.clone(), num_nodes=len(x)), Placement(size(), transformers)).x.detach()
+
+
+MIX_HEADS = ["heads", "norm", "layer norm", "cosine", "spread", "halves", "turned", "gate"]
+MIX_HEADS += ["small map", "coordinates"]
+
+
+@pytest.mark.ranks(3)
+@pytest.mark.parametrize("seed", range(5))
+def test_random_expressions_by_heads(seed):
+    steps = [name for name in STEPS if name not in MIX_HEADS and "function" not in name]
+    names = random.Random(1).sample(steps, len(steps))[seed::5]
+    layer, given = composed(names, AGGREGATIONS[seed + 3]), inputs()
+    with in_blocks():
+        expected = run(ours(layer), given)
+    with all_fused() as report:
+        assert_same(run(ours(layer), given, lambda x: placed(x, 1)), expected, 1e-8, names)
+    assert "sliced" in str(report)
+
+
+@pytest.mark.ranks(3)
+def test_a_message_that_mixes_heads_is_sliced_only_for_one_worker():
+    given = inputs()
+    for name in ("norm", "turned"):
+        layer = composed([name], "mean")
+        for transformers in (1, 2):
+            with all_fused() as report:
+                found = run(ours(layer), given, lambda x, count=transformers: placed(x, count))
+            assert_same(found, run(layer, given))
+            assert ("sliced" in str(report)) == (transformers == 2)
+
+
+@pytest.mark.ranks(3)
+def test_the_ranks_that_transform_hold_no_edges():
+    data, reference = random_data(features=WIDTH), STOCK["Transformer, features"][0]().double()
+    data.edge_attr = torch.randn(90, 3, **DOUBLE)
+    model = ours(reference)
+    divided = place(data, Placement(3, 1))
+    for layer, batch in ((reference, data), (model, divided)):
+        x = batch.x.detach().requires_grad_()
+        with as_large():
+            energy = layer(x, batch.edge_index, batch.edge_attr).square().sum()
+            forces = torch.autograd.grad(energy, x, create_graph=True)[0]
+            (energy + forces.square().sum()).backward()
+    assert_same_gradients(model, reference, 1e-8)
+    assert divided.edge_index._index is None
+
+
+@pytest.mark.ranks(4)
+def test_heads_are_sliced_where_that_sends_less_than_the_halo():
+    data = random_data(features=4)
+    for heads in (4, 3):
+        with all_fused() as report:
+            compare_with_pyg(pyg.TransformerConv(4, 2, heads).double(), data.x, data.edge_index)
+        assert ("sliced" in str(report)) == (heads == 4)
+    with all_fused() as report:
+        compare_with_pyg(
+            pyg.FAConv(32).double(), *[data.x.repeat(1, 8)] * 2, data.edge_index, divided=2
+        )
+    assert "sliced" in str(report)

@@ -102,7 +102,7 @@ MIXING = {
     "gram": lambda s, m, a: m @ (m.t() @ m).tanh(),
     "masked": lambda s, m, a: written(m, lambda y: y.__setitem__(a.edge_type == 1, 0.5)),
     "through a view": lambda s, m, a: written(m, lambda y: y[:, :2].mul_(3)),
-    "branch": lambda s, m, a: m * 2 if m.sum() > 0 else m - 1,
+    "branch": lambda s, m, a: m * 2 if m[0].sum() > 0 else m - 1,
     "noise": lambda s, m, a: m + torch.randn_like(m),
     "function": lambda s, m, a: Reversed.apply(m),
     "no_grad": lambda s, m, a: without_gradient(m),

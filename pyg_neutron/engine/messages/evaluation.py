@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import torch
 from torch import Tensor
@@ -13,11 +13,11 @@ from ...distributed.agreement import Agreement
 from ...kernels import memory
 from ...kernels.dense import put_rows, take_rows
 from ...ops.blocks import Program
-from ...ops.compiler import Fused, compiled, staged
-from ...ops.compiler.stages import Stage
+from ...ops.compiler import Columns, Fused, Stage, compiled, on_columns, staged
 from ...ops.expressions import Expression, Space, in_order
 from ...ops.messages import on_edges
 from ..inputs import Untraceable
+from .columns import ColumnTile, suits_columns
 from .tile import EdgeTile
 
 
@@ -26,7 +26,7 @@ class Evaluation:
 
     def __init__(self, tile: EdgeTile, history: int) -> None:
         self.tile, self.history = tile, history
-        self.notes: list[notes.Note] = []
+        self.note: notes.Note | None = None  # How the edges ran, if there was work on them.
         self._values: dict[Expression, Tensor] = {}  # Of inputs: this rank's rows, on axis 0.
         self._private: set[Expression] = set()  # Those that the user's code cannot write to.
 
@@ -34,21 +34,70 @@ class Evaluation:
         self, outputs: Sequence[Expression], trusted: set[int], may_compile: bool
     ) -> list[Tensor]:
         device, inputs = self.tile.sample.device, [x for x in in_order(outputs) if x.run is None]
-        self._values.update(zip(inputs, self.tile.local_inputs(inputs, trusted), strict=True))
         stages = staged(outputs, device)
+        results = stages.on_edges.results
+        fused = self._compile(results, may_compile) if results else None
+        columns = self._choose_columns(results, fused) if results else None
+        if fused is not None and columns is not None:
+            fused, results = fused.sliced(columns), on_columns(results, columns)
+
+        tile = self.tile
+        self._values.update(zip(inputs, tile.local_inputs(inputs, trusted), strict=True))
         with torch.autocast(device.type, enabled=False):
             if stages.before:
-                rows = {end: self.tile.with_edges(end) for end in stages.before if end != "whole"}
+                rows = {end: tile.with_edges(end) for end in stages.before if end != "whole"}
                 self._on_all_ranks(lambda: self._before(stages.before, rows))
-            inputs = self._tiles(stages.on_edges)
+            given = [x for x in in_order(stages.on_edges.results) if x.run is None]
+            tiles = [tile.to_tile(self._values[x], x) for x in given]
+            is_private = [
+                x in self._private or y is not self._values[x]
+                for x, y in zip(given, tiles, strict=True)
+            ]
 
-            def rest() -> list[Tensor]:
-                self._on_edges(stages.on_edges, inputs, may_compile)
-                after = Program(stages.after)
-                given = [self._values[x] for x in after.inputs]
-                return [x.contiguous() for x in after(len(self.tile.edges.rowptr) - 1, given)]
+            def middle() -> list[Tensor]:
+                program = Program(results)
+                program.inputs = []  # Backward keeps the program.
+                return on_edges(program, fused, tile.edges, tiles, is_private) if results else []
 
-            return self._on_all_ranks(rest)
+            def after(outs: Iterable[Tensor]) -> list[Tensor]:
+                self._values.update(zip(stages.on_edges.stand_ins, outs, strict=True))
+                program = Program(stages.after)
+                outs = program(tile.targets.count, [self._values[x] for x in program.inputs])
+                return [x.contiguous() for x in outs]
+
+            if not isinstance(tile, ColumnTile):
+                return self._on_all_ranks(lambda: after(middle()))
+            outs = list(map(tile.to_rows, self._on_all_ranks(middle), stages.on_edges.results))
+            return self._on_all_ranks(lambda: after(outs))
+
+    def _compile(self, results: Sequence[Expression], may_compile: bool) -> Fused | None:
+        sample = self.tile.sample
+        if not may_compile:
+            found: Fused | str = "the graph is small"
+        elif not kernels.can_fuse(sample):
+            found = "Triton is missing, or has failed"
+        else:
+            found = compiled(results, sample.device)
+        is_fused = isinstance(found, Fused)
+        self.note = (
+            notes.Note(notes.FUSED, "it is compiled")
+            if is_fused
+            else notes.Note(notes.BLOCKS, str(found))
+        )
+        return found if isinstance(found, Fused) else None
+
+    def _choose_columns(self, results: Sequence[Expression], fused: Fused | None) -> Columns | None:
+        """If the ranks are to divide those, it takes the tile for that."""
+        if not suits_columns(self.tile, results):
+            return None
+        found = None if fused is None else ColumnTile.of(self.tile, results, fused)
+        with Agreement(self.tile.group, self.tile.name) as agreement:
+            agreement.compare(found and found[0].groups)
+        if found is None or not agreement.alike:
+            return None
+        self.tile, columns = found
+        self.note = notes.Note(notes.FUSED, "it is compiled, and sliced by columns or heads")
+        return columns
 
     def _before(self, stages: dict[Space, Stage], used: dict[Space, Tensor | None]) -> list[Tensor]:
         """Nodes without an edge are left out, as in PyG. A NaN of theirs would reach a gradient."""
@@ -72,31 +121,6 @@ class Evaluation:
                 self._values[x] = out if rows is None else put_rows(out, rows, count)
                 self._private.update([x] * (end != "whole"))
         return []
-
-    def _tiles(self, stage: Stage) -> list[Tensor]:
-        inputs = [x for x in in_order(stage.results) if x.run is None]
-        sources = [x for x in inputs if x.reads == "sources"]
-        self._private.update(sources * (self.tile.group.size > 1))
-        return [
-            self.tile.with_halo(self._values[x]) if x in sources else self._values[x]
-            for x in inputs
-        ]
-
-    def _on_edges(self, stage: Stage, inputs: list[Tensor], may_compile: bool) -> None:
-        if not stage.results:
-            return
-        program, sample = Program(stage.results), self.tile.sample
-        found: Fused | str = "the graph is small"
-        if may_compile:
-            found = "Triton is missing, or has failed"
-            found = compiled(stage.results, sample.device) if kernels.can_fuse(sample) else found
-        note = (notes.BLOCKS, found) if isinstance(found, str) else (notes.FUSED, "it is compiled")
-        self.notes.append(notes.Note(*note))
-        fused = None if isinstance(found, str) else found
-        is_private = [x in self._private for x in program.inputs]
-        program.inputs = []  # Backward keeps the program.
-        outs = on_edges(program, fused, self.tile.edges, inputs, is_private)
-        self._values.update(zip(stage.stand_ins, outs, strict=True))
 
     def _on_all_ranks(self, run: Callable[[], list[Tensor]]) -> list[Tensor]:
         """Bad values fail on one rank. PyG's code then raises on all, from the user's own line."""

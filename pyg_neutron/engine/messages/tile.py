@@ -27,7 +27,9 @@ from ..transport import collect, spread
 
 
 class EdgeTile:
-    """It reads the graph only once something is to run by blocks."""
+    """It reads the graph only once something is to run on its edges."""
+
+    by_targets = True
 
     def __init__(
         self, name: str, edge_index: object, flow: str, ends: Sequence[Layout], sample: Tensor
@@ -41,7 +43,8 @@ class EdgeTile:
     @cached_property
     def graph(self) -> LayerGraph:
         graph = LayerGraph(self.name, ChunkedPropagator(), self.edge_index, flow=self.flow)
-        graph.takes_ids = graph.ignores_values = graph.on_all_ranks = graph.by_targets = True
+        graph.takes_ids = graph.ignores_values = True
+        graph.on_all_ranks = graph.by_targets = self.by_targets
         graph.heads = 1
         graph.bind(Operand(self.sources, self.sample), Operand(self.targets, self.sample))
         return graph
@@ -61,7 +64,7 @@ class EdgeTile:
                 rows = torch.searchsorted(ids, topology.sort(given.long(), end), out_int32=True)
                 order = (targets.long() * len(rows) + rows).argsort()
                 sources, rows = sources[order], rows[order]
-            own = self.targets.own_ids(rowptr.device)
+            own = self.targets.own_ids(rowptr.device) if self.by_targets else topology.target_ids()
             return EdgesByTarget(rowptr, sources, targets, rows, ids, own)
 
         return topology.derive(("by target", end), compute)
@@ -109,22 +112,27 @@ class EdgeTile:
     def _rows(self, x: Tensor, input: Expression) -> Tensor:
         key = (id(x), stored_version(x), input.reads, input.axis)
         if key not in self._tiles:
-            first, rows = rows_first(x, input.axis), self.layout(input.reads)
+            first = rows_first(x, input.axis)
             if isinstance(first, NodeTensor):
-                own = moved_rows(first, rows, self.name)
+                own = moved_rows(first, self.layout(input.reads), self.name)
+            elif input.reads == "edges":
+                own = self._own_edges(first)
             else:
-                own = collectives.shard(first, rows)
+                own = collectives.shard(first, self.layout(input.reads))
             with Agreement(self.group, self.name, defer=True) as agreement:
                 agreement.require(facts_of(first, "an argument"))
             self._tiles[key] = (x, own)  # Holding `x` keeps its id from being reused.
         return self._tiles[key][1]
 
-    def with_halo(self, own: Tensor) -> Tensor:
-        """From this rank's sources, all that its edges name."""
-        if self.group.size == 1:
+    def _own_edges(self, x: Tensor) -> Tensor:
+        return collectives.shard(x, self.edge_layout)
+
+    def to_tile(self, own: Tensor, input: Expression) -> Tensor:
+        """From this rank's rows of an input, what its edges read."""
+        if self.group.size == 1 or input.reads != "sources":
             return own
         if (key := (id(own),)) not in self._tiles:
-            flat = own.reshape(len(own), own.shape[1:].numel())
+            flat = own.reshape(len(own), input.row_size)
             tile = spread(flat, self.graph.tiling(None).sources, self.group)
             self._tiles[key] = (own, tile.view(len(tile), *own.shape[1:]))
         return self._tiles[key][1]
@@ -133,17 +141,25 @@ class EdgeTile:
         """Which of this rank's sources or targets have an edge, or `None` if all do."""
 
         def compute() -> list[Tensor | None]:
-            edges, own = self.edges, self.sources.count
-            tile = self.with_halo(torch.zeros(own, 1, device=edges.sources.device))
-            named = tile.index_fill(0, edges.sources.long(), 1)
-            if self.group.size > 1:
-                named = collect(named, self.graph.tiling(None).sources, self.group, 1)
-            masks = [named[:, 0] > 0, edges.rowptr.diff() > 0]
+            masks = [count > 0 for count in self._count_edges()]
             found = [None if mask.all() else mask.nonzero()[:, 0] for mask in masks]
             return [found[0]] * 2 if torch.equal(*masks) else found
 
-        key = ("with edges", self.graph.edges.end)
+        key = (
+            "with edges",
+            self.graph.edges.end,
+            self.group.rank,
+            self.sources.counts,
+            self.targets.counts,
+        )
         return self.graph.topology.derive(key, compute)[end == "targets"]
+
+    def _count_edges(self) -> list[Tensor]:
+        """For this rank's sources and targets, a number that is 0 only without edges."""
+        edges, route = self.edges, self.graph.tiling(None).sources
+        named = torch.zeros(route.tile_rows, 1, device=edges.sources.device)
+        named.index_fill_(0, edges.sources.long(), 1)
+        return [collect(named, route, self.group, 1)[:, 0], edges.rowptr.diff()]
 
     def divided(self, own: Tensor, expression: Expression, history: int) -> Tensor:
         """The tensor that an expression means, from this rank's rows."""

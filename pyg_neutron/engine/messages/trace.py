@@ -159,7 +159,7 @@ class Trace:
             for at, (x, own) in enumerate(zip(outputs, outs, strict=True)):
                 x.store(value := self.tile.divided(own, x, history + at))
                 self._versions[x] = stored_version(value)
-        self._notes += evaluation.notes
+        self._notes += filter(None, [evaluation.note])
 
     def finish(self, boxed: list[Any]) -> Any:
         """The real form of the result in `boxed`, which must be its only reference.

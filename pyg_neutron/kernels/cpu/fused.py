@@ -208,12 +208,13 @@ class _Code:
         return vectors
 
     def _dropout(self, x: Term, row: Value, inner: Value, outer: Value) -> list[Value]:
-        found, scale = [], self.k.constant(keep_scale(x.detail), self.elements["real"])
+        (rate, first, width), found = x.detail, []
+        scale = self.k.constant(keep_scale(rate), self.elements["real"])
         for span in self.spans(x.size):
-            position = row * x.size + self.k.constant(list(span), I64)
+            position = row * width + first + self.k.constant(list(span), I64)
             high = (outer + (position >> 32) * HIGH_STEP).to(I32)
             bits = scramble(position.to(I32), inner.to(I32), high)
-            found.append(scale.where(bits >> 1 >= drop_threshold(x.detail), 0.0))
+            found.append(scale.where(bits >> 1 >= drop_threshold(rate), 0.0))
         return found
 
 

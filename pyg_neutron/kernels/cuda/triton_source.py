@@ -194,12 +194,11 @@ class Source:
         if x.op == "pick":
             return self._pick(x, given)
         if x.op == "dropout":
-            position = self._places(given[0], x.size, self.live, x.size)[0]
+            rate, first, width = x.detail
+            position = f"{self._places(given[0], width, self.live, x.size)[0]} + {first}"
             inner, outer = (_widened(word, len(axes)) for word in given[1:])
-            scale = f"tl.full([], {keep_scale(x.detail)!r}, REAL)"
-            return (
-                f"dropout_factor({position}, {inner}, {outer}, {drop_threshold(x.detail)}, {scale})"
-            )
+            scale = f"tl.full([], {keep_scale(rate)!r}, REAL)"
+            return f"dropout_factor({position}, {inner}, {outer}, {drop_threshold(rate)}, {scale})"
         pairs = zip(operands, given, strict=True)
         return _OPERATIONS[x.op].format(
             *(_widened(name, len(axes) * (y.size == 1)) for y, name in pairs)

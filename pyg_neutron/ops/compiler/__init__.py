@@ -5,11 +5,13 @@
 3. `tracing` runs the rest on one edge, with its backward, under torch's tracer.
 4. `lowering` turns the traced operations into `kernels.terms`, by the table in `pointwise`.
 5. `fused` puts the terms into passes by target and by source, which each back end emits.
+6. `slicing` cuts the terms into blocks of columns or heads, for ranks that divide those.
 
 The first two steps also serve what cannot be compiled, and so runs by blocks.
 """
 
 from .fused import Fused, compiled
-from .stages import Stages, staged
+from .slicing import Columns, on_columns
+from .stages import Stage, Stages, staged
 
-__all__ = ["Fused", "Stages", "compiled", "staged"]
+__all__ = ["Columns", "Fused", "Stage", "Stages", "compiled", "on_columns", "staged"]

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Hashable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from functools import cache
 
 import torch
 from torch import Tensor
@@ -16,6 +17,7 @@ from ...kernels.passes import Pass, Rows, Write
 from ...kernels.terms import Term, Uncovered
 from ..blocks import EdgesByTarget
 from ..expressions import Expression, in_order, rebuilt
+from .slicing import Columns, Dependent, sliced
 from .tracing import Traced, traced
 
 LONGEST = 200_000  # Numbers that a pass computes for one edge. Beyond it, compiling takes too long.
@@ -61,7 +63,7 @@ def _compile(outputs: Sequence[Expression], device: torch.device) -> Fused | str
     try:
         for x in order:
             _refuse_rounding(x)
-        return _in_passes(traced(order, outputs, device), real)
+        return Fused(Kernels(traced(order, outputs, device), real), {})
     except Uncovered as error:
         return f"{error} is not compiled"
     except (RuntimeError, NotImplementedError, AssertionError, TypeError, ValueError) as error:
@@ -76,7 +78,25 @@ def _refuse_rounding(x: Expression) -> None:
             raise Uncovered(f"rounding to {x.dtype}")
 
 
-def _in_passes(found: Traced, real: torch.dtype) -> Fused:
+class Kernels:
+    """The passes of a trace, or of one block of its columns."""
+
+    def __init__(self, whole: Traced, real: torch.dtype, columns: Columns | None = None) -> None:
+        self.whole, self.real = whole, real
+        self.forward, self.backward, self.saved = _in_passes(
+            whole if columns is None else sliced(whole, columns)
+        )
+        self.block = cache(self._block)
+
+    def _block(self, columns: Columns) -> Kernels | None:
+        try:
+            return Kernels(self.whole, self.real, columns)
+        except (Dependent, Uncovered, RecursionError):
+            return None
+
+
+def _in_passes(found: Traced) -> tuple[list[Pass], list[Pass], list[str]]:
+    """Those of forward and of backward, and the names of what the former saves for the latter."""
     by_source = [
         x._replace(term=terms.reduce("sum", x.term, "sources"))
         for _, x in found.gradients
@@ -103,8 +123,7 @@ def _in_passes(found: Traced, real: torch.dtype) -> Fused:
     forward = Pass("targets", [*found.results, *_writes_of(saved)], {})
     if max(sum(x.size for x in steps.terms) for steps in (forward, *backward)) > LONGEST:
         raise Uncovered("so long a computation for each edge")
-    backward = [steps for steps in backward if steps.writes]
-    return Fused(forward, backward, [*saved.values()], found.gradients, real, {})
+    return [forward] * bool(forward.writes), [x for x in backward if x.writes], [*saved.values()]
 
 
 def _writes_of(names: dict[Term, str]) -> list[Write]:
@@ -115,24 +134,27 @@ def _writes_of(names: dict[Term, str]) -> list[Write]:
 class Fused:
     """Its inputs are those of the expressions, in order and with their rows first."""
 
-    _forward: Pass
-    _backward: list[Pass]
-    _saved: list[str]
-    _gradients: list[tuple[int, Write]]
-    _real: torch.dtype
+    code: Kernels
     keys: dict[str, tuple[int, int]]  # Those of this call's dropout.
+
+    def sliced(self, columns: Columns) -> Fused | None:
+        """For flat tensors with these columns, or `None` if they depend on others."""
+        block = self.code.block(columns)
+        return block and Fused(block, self.keys)
 
     def forward(
         self, graph: EdgesByTarget, inputs: Sequence[Tensor]
     ) -> tuple[list[Tensor], list[Tensor]] | None:
         """The flat outputs and what backward needs, or `None` if the device has no compiler."""
         tensors = self._named(graph, inputs)
-        if not self._run([self._forward], graph, tensors):
+        if not self._run(self.code.forward, graph, tensors):
             return None
         if any(x.item() for name, x in tensors.items() if name.startswith("bad_ids")):
             raise IndexError("An id is beyond its table")
-        outs = [tensors[x.name] for x in self._forward.writes if x.name.startswith("out")]
-        return outs, [tensors[name] for name in self._saved]
+        nothing = graph.rowptr.new_empty(len(graph.rowptr) - 1, 0)  # A block may lack an output.
+        names = [x.name for x in self.code.whole.results if x.name.startswith("out")]
+        outs = [tensors.get(name, nothing) for name in names]
+        return outs, [tensors[name] for name in self.code.saved]
 
     def backward(
         self,
@@ -142,18 +164,21 @@ class Fused:
         grads: Sequence[Tensor | None],
     ) -> dict[int, Tensor | None] | None:
         """The gradient of each input that has one, or `None` if the blocks must find them."""
-        tensors = self._named(graph, inputs) | dict(zip(self._saved, saved, strict=True))
+        tensors = self._named(graph, inputs) | dict(zip(self.code.saved, saved, strict=True))
         tensors |= {f"grad_out_{at}": x for at, x in enumerate(grads) if x is not None}
-        needed = {name for steps in self._backward for name in steps.reads if "grad_out" in name}
+        needed = {
+            name for steps in self.code.backward for name in steps.reads if "grad_out" in name
+        }
         is_plain = all(x is None or memory.is_plain(x) for x in grads)
         if not is_plain or not needed <= tensors.keys():  # The loss may ignore an output.
             return None
-        counts = (len(inputs[at]) for at, x in self._gradients if x.space == "sources")
-        if not self._run(self._backward, graph, tensors, next(counts, 0)):
+        counts = (len(inputs[at]) for at, x in self.code.whole.gradients if x.space == "sources")
+        if not self._run(self.code.backward, graph, tensors, next(counts, 0)):
             return None
         found: dict[int, Tensor] = {}
-        for at, write in self._gradients:
-            part = tensors[write.name].view(inputs[at].shape)
+        for at, write in self.code.whole.gradients:
+            x = inputs[at]
+            part = tensors[write.name].view(x.shape) if self.code.backward else torch.zeros_like(x)
             found[at] = found[at] + part if at in found else part
         return {at: total.to(inputs[at].dtype) for at, total in found.items()}
 
@@ -172,6 +197,6 @@ class Fused:
             edges = Rows(graph.rowptr, graph.sources, graph.rows)
             if steps.end == "sources":
                 edges = graph.by_source(sources, steps.takes_positions)
-            if not kernels.run_pass(steps, edges, tensors, self._real):
+            if not kernels.run_pass(steps, edges, tensors, self.code.real):
                 return False
         return True

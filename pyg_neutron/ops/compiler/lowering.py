@@ -63,7 +63,9 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
     return {op: run for op, run in _compat.decompositions().items() if _name(op) not in _KNOWN}
 
 
-def lowered(graph: fx.Graph, mark: Any, builders: Sequence[Callable[..., Term] | str]) -> list[Term]:
+def lowered(
+    graph: fx.Graph, mark: Any, builders: Sequence[Callable[..., Term] | str]
+) -> list[Term]:
     """The results of the graph.
 
     The operation `mark` names the builder that makes its term. A text in place of a builder names
@@ -191,7 +193,9 @@ def _product(a: Shaped, b: Shaped) -> Term:
         raise Uncovered(f"a linear map from {count} to {width} channels")
     left, right = torch.broadcast_tensors(a.places()[..., None], b.places()[..., None, :, :])
     if count <= width:
-        parts = [a.moved(x) * b.moved(y) for x, y in zip(left.unbind(-2), right.unbind(-2), strict=True)]
+        parts = [
+            a.moved(x) * b.moved(y) for x, y in zip(left.unbind(-2), right.unbind(-2), strict=True)
+        ]
         return sum(parts[1:], parts[0])
     return fold("sum", a.moved(left.mT) * b.moved(right.mT), count, 1)
 

@@ -208,7 +208,7 @@ class _Tracer:
         key = terms.load(f"key_{at}", 2, "int", "whole")
         row = terms.load(f"ids_of_{x.space}", 1, "int", x.space)
         operands = [row, terms.pick([key], [0]), terms.pick([key], [1])]
-        factors = terms.term("dropout", x.row_size, "real", operands, rate)
+        factors = terms.term("dropout", x.row_size, "real", operands, (rate, 0, x.row_size))
         return given * self._marked(given, lambda: factors)
 
     def _lookup(self, x: Expression) -> Tensor:
