@@ -109,7 +109,8 @@ class Pass:
         Each has one loop and stores its bare reductions, so that the pieces can be joined. The last
         may have no loop, and computes the rest.
         """
-        found, stored, left = [], dict(self.stored), list(self.row_writes)
+        found: list[Pass] = []
+        stored, left = dict(self.stored), list(self.row_writes)
         for loop in self.loops:
             writes = [x for x in left if x.term in loop.reductions and not x.sums]
             left = [x for x in left if x not in writes]

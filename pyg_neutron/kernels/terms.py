@@ -19,8 +19,8 @@ Kind = Literal["bool", "int", "real"]
 _KINDS: list[Kind] = ["bool", "int", "real"]
 _KIND_OF: dict[type, Kind] = {bool: "bool", int: "int", float: "real"}
 
-# The operations on single elements that each back end has. All others are made of these.
-ARITHMETIC = ("add", "sub", "mul", "neg")
+# Each back end has these operations on single elements, `where`, and add, sub, mul and neg. All
+# others are made of them.
 FUNCTIONS = ("div", "abs", "floor", "sqrt", "exp", "expm1", "log", "sin", "cos", "erf")
 COMPARISONS = ("lt", "le", "eq")
 LOGIC = ("and", "or", "not")
@@ -153,7 +153,7 @@ def elements_of(operands: Sequence[Term]) -> list[tuple[Term, int]]:
 
 def pick(operands: Sequence[Term], places: Iterable[int]) -> Term:
     """Any rearrangement: a broadcast, a slice, a transpose or a concatenation."""
-    elements = []
+    elements: list[tuple[Term, int]] = []
     for x in promoted(operands, "bool"):
         inner = elements_of(x.operands if x.op == "pick" else [x])
         elements += [inner[at] for at in x.detail] if x.op == "pick" else inner

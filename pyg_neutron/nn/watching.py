@@ -18,7 +18,7 @@ from ..tensor.rules.call import leaves, map_tensors
 from . import fallback
 from .passing import UNREAD, reach
 
-# Their message keeps its weights as `_alpha`. These drop them unread, unless this argument is given.
+# These keep their weights as `_alpha`, and drop them unread unless this argument is given.
 _ASKS_FOR_WEIGHTS: dict[Any, int] = {TransformerConv.forward: 3, FAConv.forward: 4}
 
 

@@ -20,7 +20,6 @@ from pyg_neutron.kernels.counter import Key, draw_key
 from pyg_neutron.kernels.cuda import compiler, locality, segments
 from pyg_neutron.kernels.keys import EdgeDropout, Keys
 from pyg_neutron.kernels.matrix import Matrix, RowOrder, sum_dtype
-from pyg_neutron.ops import one_pass
 from pyg_neutron.ops.attention import attend
 from pyg_neutron.ops.phases import edge_scores, edge_softmax, weighted_sum
 

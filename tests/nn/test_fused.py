@@ -159,9 +159,10 @@ def attended(m, a):
 
 
 FUNCTIONS = [
-    *(getattr(F, name) for name in "relu relu6 leaky_relu elu selu celu gelu silu mish".split()),
-    *(getattr(F, name) for name in "softplus softsign logsigmoid hardtanh hardswish".split()),
-    *(getattr(torch, name) for name in "sigmoid tanh sin cos erf abs neg square sign".split()),
+    *(F.relu, F.relu6, F.leaky_relu, F.elu, F.selu, F.celu, F.gelu, F.silu, F.mish),
+    *(F.softplus, F.softsign, F.logsigmoid, F.hardtanh, F.hardswish),
+    *(torch.sigmoid, torch.tanh, torch.sin, torch.cos, torch.erf),
+    *(torch.abs, torch.neg, torch.square, torch.sign),
     lambda m: F.gelu(m, approximate="tanh"),
     lambda m: m.clamp(-2, 2).exp() + m.clamp(max=1).expm1(),
     lambda m: (m.abs() + 0.5).log() + m.square().log1p(),

@@ -45,7 +45,7 @@ class Evaluation:
         self._values.update(zip(inputs, tile.local_inputs(inputs, trusted), strict=True))
         with torch.autocast(device.type, enabled=False):
             if stages.before:
-                rows = {end: tile.with_edges(end) for end in stages.before if end != "whole"}
+                rows = {end: tile.with_edges(end) for end in stages.before}
                 self._on_all_ranks(lambda: self._before(stages.before, rows))
             given = [x for x in in_order(stages.on_edges.results) if x.run is None]
             tiles = [tile.to_tile(self._values[x], x) for x in given]
@@ -113,7 +113,7 @@ class Evaluation:
             return copies[key]
 
         for end, stage in stages.items():
-            program, rows = Program(stage.results), used.get(end)
+            program, rows = Program(stage.results), used[end]
             count = 0 if end == "whole" else self.tile.layout(end).count
             given = [rows_of(x, rows) for x in program.inputs]
             outs = program(count if rows is None else len(rows), given)

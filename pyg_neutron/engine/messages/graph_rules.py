@@ -148,11 +148,11 @@ def _to_targets(call: Call, trace: Trace) -> Any:
     if call.in_place and not isinstance(into, Deferred):
         return NotImplemented
     options = (call.get(4, "reduce"), call.kwargs.get("include_self", True))
-    if options == ("amax", False) and isinstance(into, Deferred) and into.fill == 0:
+    is_zero = isinstance(into, Deferred) and into.fill == 0
+    if options == ("amax", False) and is_zero:
         return result("max", partial(_maximum, axis), messages)
-    if options == ("amin", False) and isinstance(into, Deferred) and into.fill == 0:
-        if x.is_floating_point():
-            return result("min", lambda block, x: 0 - _maximum(axis, block, -x), messages)
+    if options == ("amin", False) and is_zero and x.is_floating_point():
+        return result("min", lambda block, x: 0 - _maximum(axis, block, -x), messages)
     start = expression_of(into, trace, "targets", axis, call.name)
     return result("reduction", partial(_reduce, axis, *options), start, messages)
 

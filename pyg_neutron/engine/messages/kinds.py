@@ -39,8 +39,10 @@ _PRINTABLE = (Tensor, Number, str, slice, NoneType, EllipsisType)
 _PRINTABLE += (torch.dtype, torch.device, torch.memory_format, torch.layout)  # type: ignore[assignment]
 
 
-def kind_of(call: Call, operands: Sequence[Expression], out: Tensor) -> tuple[Kind, Any]:
+def kind_of(call: Call, operands: Sequence[Expression], out: Any) -> tuple[Kind, Any]:
     """And its detail. A special kind needs its usual form, with operands that are all distinct."""
+    if not isinstance(out, Tensor):
+        return "results", None
     kind = _KINDS.get(call.func, "map")
     given = [x for x in leaves(call.args) if isinstance(x, Tensor)]
     is_usual = len(given) == len(operands) and len(given) == sum(

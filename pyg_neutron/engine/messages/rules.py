@@ -126,7 +126,7 @@ def _record(call: Call, found: axes.RowWise, lead: Deferred, trace: Trace) -> An
         described = (space, axis, shape, out.dtype, out.requires_grad)
         return Expression(*described, kind, run, tuple(operands), call.name.strip("_"), key)
 
-    kind, detail = kind_of(call, operands, outs[0]) if outs[0] is result else ("results", None)
+    kind, detail = kind_of(call, operands, result)
     whole = expression(outs[0], kind, run, operands, key_of(call, found, trace.device))
     whole.detail = detail
     places = iter(range(len(outs)))

@@ -88,7 +88,7 @@ class EdgeTile:
                 raise Untraceable("tensors that differ between the ranks", lasts=False)
 
     def local_inputs(self, inputs: Sequence[Expression], trusted: set[int]) -> list[Tensor]:
-        """This rank's own rows, on the first axis. The tensors with `trusted` ids need not be equal on all ranks."""
+        """This rank's own rows, on the first axis. Tensors with `trusted` ids are not compared."""
         self.edges  # noqa: B018  (all ranks read the graph here)
         given = [self._whole_or_divided(x) for x in inputs]
         plain = list({id(x): x for x in given if not isinstance(x, NodeTensor | NodeView)}.values())
@@ -139,6 +139,8 @@ class EdgeTile:
 
     def with_edges(self, end: str) -> Tensor | None:
         """Which of this rank's sources or targets have an edge, or `None` if all do."""
+        if end == "whole":
+            return None
 
         def compute() -> list[Tensor | None]:
             masks = [count > 0 for count in self._count_edges()]

@@ -1,4 +1,4 @@
-"""Compiles and launches the kernels of a `Pass`: one for each of its loops, and one for the rest."""
+"""Compiles and launches the kernels of a `Pass`: one for each loop, and one for the rest."""
 # mypy: allow-untyped-defs
 
 from __future__ import annotations
@@ -103,7 +103,7 @@ def _launch(steps: Pass, edges: Rows, tensors: dict[str, Tensor], real: torch.dt
 
     graph = (*segments.arguments[:4], count, col, edges.positions, indices)
     constants = (tl.float64 if real == torch.float64 else tl.float32, *tile[:2])
-    arguments = (*graph, *reads, *(x for pair in outs for x in pair), *constants)
+    arguments: Any = (*graph, *reads, *(x for pair in outs for x in pair), *constants)
     launch(kernel, (programs,), *arguments, num_warps=tile.warps, enable_fp_fusion=False)
     for x, (out, pieces) in zip(steps.writes, outs, strict=True):
         if pieces is not None:

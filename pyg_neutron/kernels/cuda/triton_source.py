@@ -11,11 +11,11 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from ..counter import drop_threshold, keep_scale
 from ..passes import Pass, Write
-from ..terms import Term
+from ..terms import FUNCTIONS, Term
 from .layouts import Axes, Layouts, factors_of, padded, slots
 
 TABLE_COPIES = 4  # Programs spread their atomic additions over so many.
-_OPERATIONS = {
+_OPERATIONS = {name: f"tl.{name}({{}})" for name in FUNCTIONS} | {
     "add": "{} + {}",
     "sub": "{} - {}",
     "mul": "{} * {}",
@@ -31,7 +31,6 @@ _OPERATIONS = {
     "lift": "{}",
     "where": "tl.where({}, {}, {})",
     "expm1": "expm1({})",
-    **{name: f"tl.{name}({{}})" for name in "abs floor sqrt exp log sin cos erf".split()},
 }
 _TYPES = {"real": "REAL", "int": "tl.int64", "bool": "tl.int1"}
 
@@ -132,11 +131,11 @@ class Source:
             )
         self._write(loop.writes)
         self.depth, self.live = 2, "live"
-        for x in self.steps.row_writes:
-            self.names[x.term] = sums[x.term]
-            total = self._masked("(n > 0)", x.term, "0.0")
-            self._store("store", x.name, "i", "(live & (piece < 0))", x.term.size, total)
-            self._store("store", f"{x.name}_pieces", "piece", "(piece >= 0)", x.term.size, total)
+        for name, x, *_ in self.steps.row_writes:
+            self.names[x] = sums[x]
+            total = self._masked("(n > 0)", x, "0.0")
+            self._store("store", name, "i", "(live & (piece < 0))", x.size, total)
+            self._store("store", f"{name}_pieces", "piece", "(piece >= 0)", x.size, total)
 
     def _shape_of(self, x: Term) -> str:
         return _shape(padded(self.axes(x.size)))

@@ -34,12 +34,12 @@ def compiled(outputs: Sequence[Expression], device: torch.device) -> Fused | str
     """
     order = in_order(outputs)
     places = {x: at for at, x in enumerate(order)}
-    form = tuple(
+    steps = tuple(
         (x.kind, x.name, x.space, x.reads, x.axis, x.row_shape, x.dtype, x.requires_grad)
-        + tuple(places[y] for y in x.operands)
         for x in order
     )
-    form += (device, *(places[x] for x in outputs))
+    wiring = tuple(tuple(places[y] for y in x.operands) for x in order)
+    form = (steps, wiring, tuple(places[x] for x in outputs), device)
     key = (form, tuple(x.key for x in order))
     if key not in _compiled:
         if unknown := [x.name for x in order if x.key is None]:
@@ -140,7 +140,7 @@ class Fused:
     def sliced(self, columns: Columns) -> Fused | None:
         """For flat tensors with these columns, or `None` if they depend on others."""
         block = self.code.block(columns)
-        return block and Fused(block, self.keys)
+        return None if block is None else Fused(block, self.keys)
 
     def forward(
         self, graph: EdgesByTarget, inputs: Sequence[Tensor]

@@ -19,11 +19,10 @@ WIDEST = 4096  # Elements in a term. Kernels unroll them.
 LARGEST_PRODUCT = 32  # The shorter side of a linear map. Beyond it, a library's product is faster.
 
 # These only move elements, or add zeros. Running one on the elements' numbers tells which go where.
-_VIEWS = """
-    view _unsafe_view reshape expand permute t transpose squeeze unsqueeze slice select split
-    split_with_sizes unbind cat stack repeat flip roll slice_backward select_backward clone alias
-    detach broadcast_in_dim view_of
-""".split()
+_VIEWS = {"view", "_unsafe_view", "reshape", "expand", "permute", "t", "transpose", "squeeze"}
+_VIEWS |= {"unsqueeze", "slice", "select", "split", "split_with_sizes", "unbind", "cat", "stack"}
+_VIEWS |= {"repeat", "flip", "roll", "slice_backward", "select_backward", "clone", "alias"}
+_VIEWS |= {"detach", "broadcast_in_dim", "view_of"}
 _CONVERSIONS = ("_to_copy", "convert_element_type")
 _FILLS = {"zeros": 0, "ones": 1, "empty": 0, "full": None, "scalar_tensor": None, "zero": 0}
 _FILLS |= {

@@ -12,9 +12,10 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from ...kernels.terms import Term, Uncovered, apply, larger, number, where
+from ...kernels.terms import FUNCTIONS, LOGIC, Term, Uncovered, apply, larger, number, where
 
-exp, expm1, log, sqrt, floor = (partial(apply, op) for op in "exp expm1 log sqrt floor".split())
+exp, expm1, log = partial(apply, "exp"), partial(apply, "expm1"), partial(apply, "log")
+sqrt, floor = partial(apply, "sqrt"), partial(apply, "floor")
 
 
 def _smaller(a: Term, b: Term) -> Term:
@@ -47,7 +48,7 @@ def _power(x: Term, y: Term) -> Term:
     if y.op == "number" and y.detail in range(-8, 9):
         factors = [x] * abs(int(y.detail))
         product = math.prod(factors[1:], start=factors[0]) if factors else number(1)
-        return 1 / product if y.detail < 0 else product  # type: ignore[return-value]
+        return 1 / product if y.detail < 0 else product
     if y.op == "number" and abs(y.detail) == 0.5:
         return sqrt(x) if y.detail > 0 else 1 / sqrt(x)
     if x.kind != "real" and y.kind != "real":
@@ -58,17 +59,14 @@ def _power(x: Term, y: Term) -> Term:
     return where(x < 0, where(floor(y).equals(y), signed, fraction), size)
 
 
-def _logical(run: Callable[..., Term]) -> Callable[..., Term]:
-    def bitwise(*operands: Term) -> Term:
-        if any(x.kind != "bool" for x in operands):
-            raise Uncovered("an operation on the bits of integers")
-        return run(*operands)
-
-    return bitwise
+def _bitwise(op: str, *operands: Term) -> Term:
+    if any(x.kind != "bool" for x in operands):
+        raise Uncovered("an operation on the bits of integers")
+    return apply(op, *operands)
 
 
 POINTWISE: dict[str, Callable[..., Any]] = {
-    **{op: partial(apply, op) for op in "mul neg abs floor sqrt exp expm1 log sin cos erf".split()},
+    **{op: partial(apply, op) for op in ("mul", "neg", *FUNCTIONS) if op != "div"},
     "add": lambda a, b, alpha=1: a + b * alpha,
     "sub": lambda a, b, alpha=1: a - b * alpha,
     "rsub": lambda a, b, alpha=1: b - a * alpha,
@@ -101,12 +99,8 @@ POINTWISE: dict[str, Callable[..., Any]] = {
     "ge": Term.__ge__,
     "isnan": lambda x: ~x.equals(x),
     "isinf": lambda x: abs(x).equals(math.inf),
-    "logical_and": Term.__and__,
-    "logical_or": Term.__or__,
-    "logical_not": Term.__invert__,
-    "bitwise_and": _logical(Term.__and__),
-    "bitwise_or": _logical(Term.__or__),
-    "bitwise_not": _logical(Term.__invert__),
+    **{f"logical_{op}": partial(apply, op) for op in LOGIC},
+    **{f"bitwise_{op}": partial(_bitwise, op) for op in LOGIC},
     "where": where,
     "masked_fill": lambda x, mask, value: where(mask, value, x),
     "fill": lambda x, value: value,

@@ -27,9 +27,9 @@ class Ends(dict[Expression, Space]):
     def __missing__(self, x: Expression) -> Space:
         for y in in_order([x], self.__contains__):
             if y not in self:
-                ends = {self[operand] for operand in y.operands} - {"whole"}
+                ends = [*{self[x] for x in y.operands if self[x] != "whole"}]
                 is_mixed = len(ends) > 1 or (y.takes_block and y.kind != "lift")
-                self[y] = y.reads or ("edges" if is_mixed else next(iter(ends), "whole"))
+                self[y] = y.reads or ("edges" if is_mixed else ends[0] if ends else "whole")
         return self[x]
 
 

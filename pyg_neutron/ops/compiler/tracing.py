@@ -6,7 +6,7 @@ own operations and autograd's. Each step between an edge and its ends is the ope
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -16,8 +16,8 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 from ...kernels import terms
 from ...kernels.passes import PARTIAL, Write
-from ...kernels.terms import Term, Uncovered
-from ..expressions import Expression, Space, in_order
+from ...kernels.terms import Kind, Term, Uncovered
+from ..expressions import Expression, Space
 from .lowering import decompositions, kind_of, lowered
 
 LARGEST_TABLE = PARTIAL // 4  # Elements.
@@ -39,11 +39,24 @@ def traced(order: Sequence[Expression], outputs: Sequence[Expression], device: A
     tracer = _Tracer(order, device)
     graph = make_fx(lambda: tracer.joint(outputs), decompositions())().graph
     found = iter(lowered(graph, _mark, tracer.builders))
-    writes = [
-        (at, write._replace(term=next(found).to("real"), ids=next(found) if write.ids else None))
-        for at, write in tracer.writes
-    ]
+    writes = [(x.input, x.as_write(found)) for x in tracer.results]
     return Traced([x for at, x in writes if at < 0], [(at, x) for at, x in writes if at >= 0])
+
+
+class _Result(NamedTuple):
+    """A `Write` whose terms are not known until the trace is lowered."""
+
+    name: str
+    space: Space
+    sums: bool = False
+    input: int = -1  # Whose gradient it is, if anyone's.
+    table_rows: int = 0
+
+    def as_write(self, found: Iterator[Term]) -> Write:
+        write = Write(self.name, next(found).to("real"), self.space, self.sums)
+        if self.table_rows:
+            return write._replace(ids=next(found), table_rows=self.table_rows)
+        return write
 
 
 class _Linear(torch.autograd.Function):
@@ -71,9 +84,9 @@ class _Tracer:
         self.builders: list[Callable[..., Term] | str] = []
         self.values: dict[Expression, _Value] = {}
         self.loaded: dict[tuple[Expression, Space], Tensor] = {}
-        # What each gradient is taken for, with its input, its write, and any ids of a table's rows.
-        self.leaves: list[tuple[Tensor, int, Write, list[Tensor]]] = []
-        self.writes: list[tuple[int, Any]] = []  # With a negative input for a result.
+        # What each gradient is taken for, where it goes, and any ids of a table's rows.
+        self.leaves: list[tuple[Tensor, _Result, tuple[Tensor, ...]]] = []
+        self.results: list[_Result] = []
         self.written: list[Tensor] = []
 
     def joint(self, outputs: Sequence[Expression]) -> list[Tensor]:
@@ -88,7 +101,7 @@ class _Tracer:
         for at, (x, out) in enumerate(zip(outputs, outs, strict=True)):
             if kind_of(x.dtype) != "real":
                 raise Uncovered(f"a result of type {x.dtype}")
-            self._write(-1, _write(f"out_{at}", x.space), out)
+            self._write(_Result(f"out_{at}", x.space), out)
             if out.requires_grad:
                 ends.append((out, self._load(f"grad_out_{at}", x.space, out.shape, x.dtype)))
         if ends:
@@ -96,13 +109,13 @@ class _Tracer:
             starts, seeds = zip(*ends, strict=True)
             leaves = [leaf for leaf, *_ in self.leaves]
             grads = torch.autograd.grad(starts, leaves, seeds, allow_unused=True)
-            for grad, (_, at, write, ids) in zip(grads, self.leaves, strict=True):
+            for grad, (_, result, ids) in zip(grads, self.leaves, strict=True):
                 if grad is not None:
-                    self._write(at, write, grad, *ids)
+                    self._write(result, grad, *ids)
         return self.written
 
-    def _write(self, at: int, write: Write, *tensors: Tensor) -> None:
-        self.writes.append((at, write))
+    def _write(self, result: _Result, *tensors: Tensor) -> None:
+        self.results.append(result)
         self.written += tensors
 
     def _marked(self, like: Tensor, build: Callable[..., Term] | str, *operands: Tensor) -> Tensor:
@@ -117,10 +130,10 @@ class _Tracer:
         like = self._sample(shape, dtype)
         return self._marked(like, partial(terms.load, name, like.numel(), kind_of(dtype), space))
 
-    def _learned(self, leaf: Tensor, x: Expression, write: Write, *ids: Tensor) -> Tensor:
+    def _learned(self, leaf: Tensor, x: Expression, result: _Result, *ids: Tensor) -> Tensor:
         if x.requires_grad:
-            write = write._replace(name=f"grad_{len(self.leaves)}")
-            self.leaves.append((leaf.requires_grad_(), self.inputs.index(x), write, list(ids)))
+            result = result._replace(name=f"grad_{len(self.leaves)}", input=self.inputs.index(x))
+            self.leaves.append((leaf.requires_grad_(), result, ids))
         return leaf
 
     def _input(self, x: Expression, space: Space) -> Tensor:
@@ -130,7 +143,7 @@ class _Tracer:
             is_whole = x.reads == "whole"
             shape = x.row_shape if is_whole else (1, *x.row_shape)
             leaf = self._load(f"input_{self.inputs.index(x)}", x.reads, shape, x.dtype)
-            leaf = self._learned(leaf, x, _write("", space if is_whole else x.reads, is_whole))
+            leaf = self._learned(leaf, x, _Result("", space if is_whole else x.reads, is_whole))
             self.loaded[x, space] = leaf.movedim(0, x.axis) if x.axis else leaf
         return self.loaded[x, space]
 
@@ -174,7 +187,7 @@ class _Tracer:
             return _Value(x.run(1, *operands))
         if x.kind == "reduction" or (x.kind != "lift" and kind_of(x.dtype) != "real"):
             raise Uncovered(f"the aggregation '{x.name}' of {x.dtype}")
-        steps = {"lift": self._lift, "sum": self._sum, "max": self._max}
+        steps: dict[str, Any] = {"lift": self._lift, "sum": self._sum, "max": self._max}
         steps["min"] = lambda y: 0 - self._max(-y)
         steps["dropout"] = partial(self._dropout, x)
         return _Value(steps[x.kind](*operands))
@@ -189,6 +202,7 @@ class _Tracer:
         if len(places) != 1 or x.run is None:
             return None
         tensor, divisor = given[places[0]]
+        assert divisor is not None
         if x.kind == "sum":
             return _Value(self._sum(tensor) / divisor)
         if x.kind == "reshape":
@@ -201,7 +215,7 @@ class _Tracer:
             tensor if at in places else self._settled(y, "edges") for at, y in enumerate(x.operands)
         ]
         out = x.run(1, *factors)
-        return _Value(out, divisor.expand_as(out).to(out.dtype))  # type: ignore[union-attr]
+        return _Value(out, divisor.expand_as(out).to(out.dtype))
 
     def _dropout(self, x: Expression, given: Tensor) -> Tensor:
         at, rate = self.order.index(x), x.detail[0]
@@ -219,22 +233,15 @@ class _Tracer:
         ids, count = self._settled(index, x.space), table.shape[0]
         ids = torch.where(ids < 0, ids + count, ids) if x.detail else ids
         is_bad = (ids < 0) | (ids >= count)
-        self._write(-1, _write(f"bad_ids_{len(self.writes)}", x.space, True), is_bad)
+        self._write(_Result(f"bad_ids_{len(self.results)}", x.space, sums=True), is_bad)
         ids, source = ids.masked_fill(is_bad, 0), (f"input_{self.inputs.index(table)}", 0)
 
         def build(row: Term) -> Term:
-            kind = "real" if x.dtype.is_floating_point else "int"
+            kind: Kind = "real" if x.dtype.is_floating_point else "int"
             return terms.term("load", x.row_size, kind, [row], source)
 
         rows = self._marked(self._sample(x.shape_for(1), x.dtype), build, ids)
-        return self._learned(
-            rows, table, _write("", x.space, True)._replace(ids=True, table_rows=count), ids
-        )
-
-
-def _write(name: str, space: Space, sums: bool = False) -> Any:
-    """Its terms are filled in once the trace is lowered."""
-    return Write(name, None, space, sums)  # type: ignore[arg-type]
+        return self._learned(rows, table, _Result("", x.space, sums=True, table_rows=count), ids)
 
 
 def _is_softmax(x: Expression) -> bool:
