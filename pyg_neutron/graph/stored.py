@@ -80,7 +80,7 @@ class StoredTopology(Topology):
             self.budget.require(
                 RESIDENT_BYTES * self.num_edges,
                 f"a step that needs all {self.num_edges} edges in memory",
-                "Sums, means and attention stream, unless edge values need a gradient",
+                "Layers stream their edges, unless they change or return them",
             )
             self.budget.fixed += RESIDENT_BYTES * self.num_edges // 2
         return self._mapped(self.files.by_target)
@@ -110,14 +110,24 @@ class StoredTopology(Topology):
         return budget.rows(4, -(-entry_bytes // 4), self.device)
 
     def chunks(
-        self, side: Side, step: int, *extra: FileArray, device: Any = None, cut_rows: bool = True
+        self,
+        side: Side,
+        step: int,
+        *extra: FileArray,
+        device: Any = None,
+        cut_rows: bool = True,
+        within: slice | None = None,
     ) -> Iterator[Chunk]:
-        """The CSR in turn, with `extra` arrays that are in its order."""
+        """The CSR in turn, or the rows `within` it, with `extra` arrays that are in its order."""
         rowptr, device = self.pointers(side), device or self.device
+        low, high = (0, len(rowptr) - 1) if within is None else (within.start, within.stop)
+        rows = self.derive(
+            (side.rowptr, step, low, high), lambda: row_ranges(rowptr[low : high + 1], step)
+        )
         spans = [
-            (top, bottom, start, min(start + step, stop) if cut_rows else stop)
-            for top, bottom in self.derive((side.rowptr, step), lambda: row_ranges(rowptr, step))
-            for first, stop in [(int(rowptr[top]), int(rowptr[bottom]))]
+            (low + top, low + bottom, start, min(start + step, stop) if cut_rows else stop)
+            for top, bottom in rows or [(0, 0)] * (within is not None)
+            for first, stop in [(int(rowptr[low + top]), int(rowptr[low + bottom]))]
             for start in (range(first, stop, step) if cut_rows else [first])
         ]
         blocks = stream([side.col, *extra], [span[2:] for span in spans], device)

@@ -105,8 +105,8 @@ class Arguments:
             return None
         if not self.tensors:
             return "having no tensor among its arguments"
-        if isinstance(graph, Graph) and (graph._topology.budget or graph._topology.outside):
-            return "a memory budget or a receptive field"
+        if isinstance(graph, Graph) and graph._topology.outside:
+            return "a receptive field"
         if isinstance(graph, Tensor) and is_matrix(graph) and not _is_sorted_by_row(graph):
             return f"a sparse matrix of layout {graph.layout} that is not sorted by row"
         if is_matrix(graph) and "edge_index" in self.names_of(*_STEPS[self.name]):

@@ -18,9 +18,11 @@ from .. import _compat
 from ..distributed import ALONE, notes
 from ..engine.inputs import Untraceable, refuse_deferred
 from ..engine.messages import Deferred, Trace, as_product, as_sequences
+from ..engine.messages.tile import has_budget
 from ..graph import Graph
 from ..kernels.eager import eager
 from ..kernels.memory import is_out_of_memory
+from ..storage.budget import OverBudget
 from ..tensor import NodeTensor
 from ..tensor.access import gathered
 from ..tensor.node_view import NodeView
@@ -82,7 +84,8 @@ class Passing:
         if call.group is ALONE:
             advise_on_tables(self.layer, call.features)
         is_small = call.elements < SMALL
-        if call.num_edges < 2 or (is_small and call.group.size == 1 and not call.divides_edges):
+        is_all_here = call.group.size == 1 and not call.divides_edges and not has_budget(call.graph)
+        if call.num_edges < 2 or (is_small and is_all_here):
             notes.note(notes.WHOLE, "the graph is small")
             return self.stock(*args, **kwargs) if call.group is ALONE else self._on_whole(call)
         try:
@@ -131,7 +134,7 @@ class Passing:
             trace.undo_writes()
             raise
         except _OF_CODE as error:
-            if call.elements > AFFORDABLE or is_out_of_memory(error):
+            if call.elements > AFFORDABLE or is_out_of_memory(error) or type(error) is OverBudget:
                 raise
             trace.undo_writes()
             raise Untraceable(f"an error on deferred tensors ({error!r:.80})", False) from error

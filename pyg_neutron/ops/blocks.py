@@ -157,6 +157,7 @@ class Program:
         self.target_bytes = sum(
             x.row_bytes + x.scratch_bytes for x in dense if x.space == "targets"
         )
+        self.result_bytes = sum(x.row_bytes for x in outputs)
         self.cuts_hubs = all(x.kind == "sum" for x in outputs) and not any(
             x.kind in REDUCTIONS for x in in_order(y for x in outputs for y in x.operands)
         )

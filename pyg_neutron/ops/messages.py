@@ -5,7 +5,7 @@ Only the inputs and a fused kernel's reductions are saved, so nothing with a row
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import islice
 from typing import Any
 
@@ -29,14 +29,18 @@ def on_edges(
     """Differentiable any number of times. An input that `is_private` is never written to."""
     with torch.autocast(graph.rowptr.device.type, enabled=False), span("P"):
         if fused is None and len(list(islice(program.blocks(graph), 2))) == 1:
-            return _at_once(program, graph, inputs)
-        # PyG saves copies for each edge, so its users may write to an input before backward.
-        saves = torch.is_grad_enabled() and any(x.requires_grad for x in inputs)
-        prepared: dict[int, Tensor] = {}
-        for x, private in zip(inputs, is_private, strict=True):
-            if id(x) not in prepared:
-                prepared[id(x)] = _contiguous(x, copies=saves and not private)
-        return list(_OnEdges.apply(program, fused, graph, *(prepared[id(x)] for x in inputs)))
+            return at_once(program, graph, inputs)
+        return list(_OnEdges.apply(program, fused, graph, *saved_as(inputs, is_private)))
+
+
+def saved_as(inputs: Sequence[Tensor], is_private: Sequence[bool]) -> list[Tensor]:
+    """PyG saves copies for each edge, so its users may write to an input before backward."""
+    saves = torch.is_grad_enabled() and any(x.requires_grad for x in inputs)
+    prepared: dict[int, Tensor] = {}
+    for x, private in zip(inputs, is_private, strict=True):
+        if id(x) not in prepared:
+            prepared[id(x)] = _contiguous(x, copies=saves and not private)
+    return [prepared[id(x)] for x in inputs]
 
 
 def _contiguous(x: Tensor, copies: bool) -> Tensor:
@@ -47,7 +51,7 @@ def _contiguous(x: Tensor, copies: bool) -> Tensor:
     return x.clone(memory_format=torch.contiguous_format) if copies else x.contiguous()
 
 
-def _at_once(program: Program, graph: EdgesByTarget, inputs: Sequence[Tensor]) -> list[Tensor]:
+def at_once(program: Program, graph: EdgesByTarget, inputs: Sequence[Tensor]) -> list[Tensor]:
     """As one block, with autograd's own backward."""
     block = Block(graph, slice(0, len(graph.rowptr) - 1), slice(0, len(graph.sources)))
     found = []
@@ -66,19 +70,10 @@ class _OnEdges(torch.autograd.Function):
     def forward(
         ctx: Any, program: Program, fused: Fused | None, graph: EdgesByTarget, *inputs: Tensor
     ) -> Any:
-        found = None if fused is None else fused.forward(graph, inputs)
-        outs, saved = found or (_by_blocks(program, graph, inputs), [])
-        outs = [
-            out.view(len(out), *shape).to(dtype).detach()
-            for out, (_, _, shape, dtype, _) in zip(outs, program.writes, strict=True)
-        ]
-        ctx.program, ctx.fused, ctx.graph = program, fused if found else None, graph
-        ctx.save_for_backward(*inputs, *saved)
-        ctx.set_materialize_grads(False)
-        ctx.mark_non_differentiable(
-            *(out for out, (*_, learns) in zip(outs, program.writes, strict=True) if not learns)
-        )
-        return tuple(outs)
+        outs, saved = forward_of(program, fused, graph, inputs)
+        ctx.program, ctx.fused, ctx.graph = program, None if saved is None else fused, graph
+        ctx.save_for_backward(*inputs, *(saved or []))
+        return as_results(ctx, program, outs)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
@@ -86,14 +81,25 @@ class _OnEdges(torch.autograd.Function):
         inputs, saved = tensors[: len(needs)], tensors[len(needs) :]
         learned = [at for at, is_needed in enumerate(needs) if is_needed]
         with torch.autocast(graph.rowptr.device.type, enabled=False), span("P"):
-            found = None
+            found: Mapping[int, Tensor | None] | None = None
             if torch.is_grad_enabled():
                 found = _with_graph(ctx.program, graph, inputs, learned, grads)
             elif ctx.fused is not None:
                 found = ctx.fused.backward(graph, inputs, saved, grads)
             if found is None:
-                found = _block_by_block(ctx.program, graph, inputs, learned, grads)
-        return None, None, None, *(found.get(at) for at in range(len(inputs)))
+                found = block_by_block(ctx.program, graph, inputs, learned, grads, {})
+        pairs = ((found.get(at), x) for at, x in enumerate(inputs))
+        return None, None, None, *(grad if grad is None else grad.to(x.dtype) for grad, x in pairs)
+
+
+def forward_of(
+    program: Program, fused: Fused | None, graph: EdgesByTarget, inputs: Sequence[Tensor]
+) -> tuple[list[Tensor], list[Tensor] | None]:
+    """The results, and what a fused backward needs, unless they came from blocks."""
+    found = None if fused is None else fused.forward(graph, inputs)
+    outs, saved = found or (_by_blocks(program, graph, inputs), None)
+    pairs = zip(outs, program.writes, strict=True)
+    return [x.view(len(x), *shape).to(dtype) for x, (_, _, shape, dtype, _) in pairs], saved
 
 
 def _by_blocks(program: Program, graph: EdgesByTarget, inputs: Sequence[Tensor]) -> list[Tensor]:
@@ -116,7 +122,7 @@ def _by_blocks(program: Program, graph: EdgesByTarget, inputs: Sequence[Tensor])
     return outs
 
 
-def _gradients(
+def gradients(
     outs: Sequence[Tensor], grads: Sequence[Tensor | None], inputs: Sequence[Tensor]
 ) -> Sequence[Tensor | None]:
     ends = [(x, g) for x, g in zip(outs, grads, strict=True) if g is not None and x.requires_grad]
@@ -125,6 +131,15 @@ def _gradients(
     starts, seeds = zip(*ends, strict=True)
     keeps_graph = torch.is_grad_enabled()
     return torch.autograd.grad(starts, inputs, seeds, create_graph=keeps_graph, allow_unused=True)
+
+
+def as_results(ctx: Any, program: Program, outs: Sequence[Tensor]) -> tuple[Tensor, ...]:
+    """For the `forward` of an `autograd.Function`. The user may write to them."""
+    outs = [x.detach() for x in outs]
+    pairs = zip(outs, program.writes, strict=True)
+    ctx.set_materialize_grads(False)
+    ctx.mark_non_differentiable(*(x for x, (*_, learns) in pairs if not learns))
+    return tuple(outs)
 
 
 def _with_graph(
@@ -136,20 +151,21 @@ def _with_graph(
 ) -> dict[int, Tensor | None]:
     """For a second derivative, which needs the tensors of all edges as PyG's does."""
     views = [x.view_as(x) for x in inputs]  # One input may be another, or come from it.
-    outs = _at_once(program, graph, views)
-    return dict(zip(learned, _gradients(outs, grads, [views[at] for at in learned]), strict=True))
+    outs = at_once(program, graph, views)
+    return dict(zip(learned, gradients(outs, grads, [views[at] for at in learned]), strict=True))
 
 
-def _block_by_block(
+def block_by_block(
     program: Program,
     graph: EdgesByTarget,
     inputs: Sequence[Tensor],
     learned: Sequence[int],
     grads: Sequence[Tensor | None],
-) -> dict[int, Tensor | None]:
+    totals: dict[int, Tensor],
+) -> dict[int, Tensor]:
+    """Adds the inputs' gradients to `totals`, in the type of a sum."""
     inputs = [x.detach() for x in inputs]
     grads = [None if grad is None else grad.contiguous() for grad in grads]
-    totals: dict[int, Tensor] = {}
     for block in program.blocks(graph):
         leaves = program.read(block, inputs)
         for at in learned:
@@ -158,12 +174,14 @@ def _block_by_block(
             outs = program(block, leaves)
         pairs = zip(grads, program.writes, strict=True)
         seeds = [None if grad is None else block.read(grad, space) for grad, (space, *_) in pairs]
-        parts = _gradients(outs, seeds, [leaves[at] for at in learned])
+        parts = gradients(outs, seeds, [leaves[at] for at in learned])
         for at, part in zip(learned, parts, strict=True):
             if part is not None:
                 if at not in totals:
-                    x = inputs[at]
-                    dtype = x.dtype if x.is_complex() else sum_dtype(x.dtype)
-                    totals[at] = memory.empty(x.shape, x, dtype).zero_()
+                    totals[at] = zeros_for(inputs[at])
                 block.add(totals[at], part, program.reads[at][0])
-    return {at: total.to(inputs[at].dtype) for at, total in totals.items()}
+    return totals
+
+
+def zeros_for(x: Tensor) -> Tensor:
+    return memory.empty(x.shape, x, x.dtype if x.is_complex() else sum_dtype(x.dtype)).zero_()

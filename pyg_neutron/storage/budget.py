@@ -32,6 +32,10 @@ ADVICE = (
 )
 
 
+class OverBudget(ValueError):
+    """No other way to compute the result is tried after it, as that would take more."""
+
+
 def parse_bytes(value: Any) -> int:
     """A number of bytes, or text like `"2GiB"` or `"500 MB"`."""
     count = value
@@ -113,7 +117,7 @@ class Budget:
 
     def require_in_all(self, nbytes: int, what: str, advice: str = "") -> None:
         if nbytes > self.room or self.total < SMALLEST:
-            raise ValueError(
+            raise OverBudget(
                 f"memory_budget={format_bytes(self.total)!r} is too small for {what}. The smallest "
                 f"that would do is {format_bytes(smallest_budget(nbytes))!r}"
                 + (f". {advice}" if advice else "")

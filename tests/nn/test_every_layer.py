@@ -213,6 +213,7 @@ def test_results_and_gradients():
 def share_of_work(name):
     """The busiest rank's arithmetic, over that of the same code on plain tensors."""
     layer, counts = pn.parallelize(build(name)), []
+    layer.train(name != "SuperGATConv")  # In training, its `forward` also scores edges by indexing.
     for convert in (torch.clone, divide):
         given, _ = arguments(name, 100, 2000, convert)
         with in_blocks(1 << 22), counting_products() as widths, Arithmetic() as work:

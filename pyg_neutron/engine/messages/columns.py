@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from ...distributed.routes import even_ranges, length
+from ...ops.blocks import EdgesByTarget
 from ...ops.compiler import Columns, Fused
 from ...ops.expressions import Expression, in_order
 from ...tensor import NodeTensor
 from ...tensor.node_view import divided_rows
-from ...tensor.parameters import replicate_all
 from ..inputs import divides_edges
 from ..transport import collect, spread
 from .tile import EdgeTile
@@ -23,8 +23,8 @@ _ENDS = ("sources", "targets")
 def suits_columns(tile: EdgeTile, results: Sequence[Expression]) -> bool:
     """Whether blocks of columns would be better than the edges by target, if there are any.
 
-    They are under a placement, whose T ranks have no edges. Else they must send fewer bytes than a
-    rank's halo may have, which is all sources.
+    They are under a placement, whose T ranks have no edges, and under a budget, where a rank would
+    hold all sources. Else they must send fewer bytes than a rank's halo may have.
     """
     size, inputs = tile.group.size, [x for x in in_order(results) if x.run is None]
     on_edges = [x for x in inputs if x.reads == "edges"]
@@ -39,7 +39,7 @@ def suits_columns(tile: EdgeTile, results: Sequence[Expression]) -> bool:
     returned = sum(x.row_bytes for x in results) * counts["targets"]
     summed = sum(x.shape.numel() * x.dtype.itemsize for x in on_edges if x.requires_grad)
     is_less = (sum(sent.values()) + returned) / size + summed < sent["sources"]
-    return is_less or len(_workers(tile)) < size
+    return is_less or tile.streams or len(_workers(tile)) < size
 
 
 def _workers(tile: EdgeTile) -> range:
@@ -112,11 +112,12 @@ class ColumnTile(EdgeTile):
         return own.view(len(own), *result.row_shape)
 
     def _own_edges(self, x: Tensor) -> Tensor:
-        return self.graph.topology.of_edges("an argument", replicate_all([x], self.group)[0])
+        return self._all_edges(x)
 
     def _count_edges(self) -> list[Tensor]:
         """The first worker tells the holders."""
         edges, tiling, found = self.edges, self.graph.tiling(None), []
+        assert isinstance(edges, EdgesByTarget)
         for route, ids in ((tiling.sources, edges.sources), (tiling.targets, edges.targets)):
             width = length(route.columns(1)[route.rank])
             named = torch.zeros(route.tile_rows, width, device=ids.device).index_fill_(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -18,6 +19,7 @@ from ...ops.expressions import Expression, Space, in_order
 from ...ops.messages import on_edges
 from ..inputs import Untraceable
 from .columns import ColumnTile, suits_columns
+from .streaming import StreamedEdges
 from .tile import EdgeTile
 
 
@@ -36,6 +38,8 @@ class Evaluation:
         device, inputs = self.tile.sample.device, [x for x in in_order(outputs) if x.run is None]
         stages = staged(outputs, device)
         results = stages.on_edges.results
+        if self.tile.streams and any(x.space == "edges" for x in results):
+            raise Untraceable("a tensor with a row for each edge, under a budget", lasts=False)
         fused = self._compile(results, may_compile) if results else None
         columns = self._choose_columns(results, fused) if results else None
         if fused is not None and columns is not None:
@@ -53,11 +57,7 @@ class Evaluation:
                 x in self._private or y is not self._values[x]
                 for x, y in zip(given, tiles, strict=True)
             ]
-
-            def middle() -> list[Tensor]:
-                program = Program(results)
-                program.inputs = []  # Backward keeps the program.
-                return on_edges(program, fused, tile.edges, tiles, is_private) if results else []
+            middle = self._middle(results, fused, tiles, is_private)
 
             def after(outs: Iterable[Tensor]) -> list[Tensor]:
                 self._values.update(zip(stages.on_edges.stand_ins, outs, strict=True))
@@ -69,6 +69,23 @@ class Evaluation:
                 return self._on_all_ranks(lambda: after(middle()))
             outs = list(map(tile.to_rows, self._on_all_ranks(middle), stages.on_edges.results))
             return self._on_all_ranks(lambda: after(outs))
+
+    def _middle(
+        self,
+        results: Sequence[Expression],
+        fused: Fused | None,
+        tiles: list[Tensor],
+        is_private: list[bool],
+    ) -> Callable[[], list[Tensor]]:
+        """The work on edges, which involves no other rank."""
+        if not results:
+            return list
+        program, edges = Program(results), self.tile.edges
+        program.inputs = []  # Backward keeps the program.
+        if isinstance(edges, StreamedEdges):
+            step = edges.admit(program, fused, tiles)
+            return partial(edges.run, program, fused, tiles, is_private, step)
+        return partial(on_edges, program, fused, edges, tiles, is_private)
 
     def _compile(self, results: Sequence[Expression], may_compile: bool) -> Fused | None:
         sample = self.tile.sample

@@ -12,8 +12,11 @@ from torch import Tensor
 from ... import kernels
 from ...distributed import ALONE, Layout, collectives
 from ...distributed.agreement import Agreement, close_on_all_ranks
+from ...graph import Graph
+from ...graph.stored import StoredTopology
 from ...ops.blocks import EdgesByTarget
 from ...ops.expressions import Expression
+from ...storage import Streamed
 from ...tensor import NodeTensor, facts_of, layout_of, local_of
 from ...tensor.equality import equal_on_all_ranks
 from ...tensor.node_view import NodeView, divided_axis, divided_rows, on_axis, rows_first
@@ -24,6 +27,7 @@ from ..inputs import LayerGraph, Operand, Untraceable
 from ..propagator import ChunkedPropagator
 from ..shards import Shard
 from ..transport import collect, spread
+from .streaming import StreamedEdges
 
 
 class EdgeTile:
@@ -38,23 +42,30 @@ class EdgeTile:
         self.name, self.edge_index, self.flow = name, edge_index, flow
         self.sources, self.targets = ends
         self.group, self.sample = self.targets.group, sample
+        self.streams = has_budget(edge_index)
         self._tiles: dict[tuple[object, ...], tuple[Tensor, Tensor]] = {}
 
     @cached_property
     def graph(self) -> LayerGraph:
         graph = LayerGraph(self.name, ChunkedPropagator(), self.edge_index, flow=self.flow)
         graph.takes_ids = graph.ignores_values = True
-        graph.on_all_ranks = graph.by_targets = self.by_targets
+        graph.on_all_ranks = self.by_targets
+        graph.by_targets = self.by_targets and not self.streams
         graph.heads = 1
         graph.bind(Operand(self.sources, self.sample), Operand(self.targets, self.sample))
         return graph
 
     @cached_property
-    def edges(self) -> EdgesByTarget:
+    def edges(self) -> EdgesByTarget | StreamedEdges:
         try:
             topology, end = self.graph.edges[:2]
         except IndexError as error:  # PyG may not mind, if the message reads nothing there.
             raise Untraceable("ids beyond the features' rows", lasts=False) from error
+        if self.streams:
+            if not isinstance(topology, StoredTopology) or topology.budget is None or end != 1:
+                raise Untraceable("a graph under a budget that is edited or turned", lasts=False)
+            own = self.targets.own if self.by_targets else slice(0, self.targets.total)
+            return StreamedEdges(topology, own, topology.budget, self.group, self.name)
 
         def compute() -> EdgesByTarget:
             (rowptr, sources), rows, ids = topology.csr(end), topology.order(end), None
@@ -71,6 +82,7 @@ class EdgeTile:
 
     @cached_property
     def edge_layout(self) -> Layout:
+        assert isinstance(self.edges, EdgesByTarget)
         count, topology = len(self.edges.sources), self.graph.topology
         if isinstance(topology, Shard):
             return replace(topology.edge_layout(), divides_indexing=self.targets.divides_indexing)
@@ -94,7 +106,7 @@ class EdgeTile:
         plain = list({id(x): x for x in given if not isinstance(x, NodeTensor | NodeView)}.values())
         self.require_equal([x for x in plain if id(x) not in trusted])
         whole = [x for x, input in zip(given, inputs, strict=True) if input.reads == "whole"]
-        shared = iter(replicate_all(whole, self.group))
+        shared = iter(replicate_all(list(map(self._in_memory, whole)), self.group))
         return [
             next(shared) if input.reads == "whole" else self._rows(x, input)
             for x, input in zip(given, inputs, strict=True)
@@ -113,19 +125,31 @@ class EdgeTile:
         key = (id(x), stored_version(x), input.reads, input.axis)
         if key not in self._tiles:
             first = rows_first(x, input.axis)
-            if isinstance(first, NodeTensor):
+            if self.streams and input.reads == "edges":
+                own = self._all_edges(whole_of(first, self.name))
+            elif isinstance(first, NodeTensor):
                 own = moved_rows(first, self.layout(input.reads), self.name)
             elif input.reads == "edges":
                 own = self._own_edges(first)
             else:
                 own = collectives.shard(first, self.layout(input.reads))
+            if not (self.streams and input.reads == "edges") or own.requires_grad:
+                own = self._in_memory(own)
             with Agreement(self.group, self.name, defer=True) as agreement:
                 agreement.require(facts_of(first, "an argument"))
             self._tiles[key] = (x, own)  # Holding `x` keeps its id from being reused.
         return self._tiles[key][1]
 
+    def _in_memory(self, x: Tensor) -> Tensor:
+        if not isinstance(x, Streamed):
+            return x
+        return torch.cat([x]) if x.requires_grad else x.whole(self.name)
+
     def _own_edges(self, x: Tensor) -> Tensor:
         return collectives.shard(x, self.edge_layout)
+
+    def _all_edges(self, x: Tensor) -> Tensor:
+        return self.graph.topology.of_edges("an argument", replicate_all([x], self.group)[0])
 
     def to_tile(self, own: Tensor, input: Expression) -> Tensor:
         """From this rank's rows of an input, what its edges read."""
@@ -133,7 +157,10 @@ class EdgeTile:
             return own
         if (key := (id(own),)) not in self._tiles:
             flat = own.reshape(len(own), input.row_size)
-            tile = spread(flat, self.graph.tiling(None).sources, self.group)
+            if self.streams:  # No rank knows which sources its edges name.
+                tile = collectives.share(flat, self.sources)
+            else:
+                tile = spread(flat, self.graph.tiling(None).sources, self.group)
             self._tiles[key] = (own, tile.view(len(tile), *own.shape[1:]))
         return self._tiles[key][1]
 
@@ -143,7 +170,7 @@ class EdgeTile:
             return None
 
         def compute() -> list[Tensor | None]:
-            masks = [count > 0 for count in self._count_edges()]
+            masks = [count > 0 for count in self._degrees() or self._count_edges()]
             found = [None if mask.all() else mask.nonzero()[:, 0] for mask in masks]
             return [found[0]] * 2 if torch.equal(*masks) else found
 
@@ -156,9 +183,15 @@ class EdgeTile:
         )
         return self.graph.topology.derive(key, compute)[end == "targets"]
 
+    def _degrees(self) -> list[Tensor]:
+        """Those of this rank's sources and targets, if it knows them."""
+        ends = enumerate((self.sources, self.targets)) if self.streams else ()
+        return [self.graph.topology.degree(end)[rows.own] for end, rows in ends]
+
     def _count_edges(self) -> list[Tensor]:
         """For this rank's sources and targets, a number that is 0 only without edges."""
         edges, route = self.edges, self.graph.tiling(None).sources
+        assert isinstance(edges, EdgesByTarget)
         named = torch.zeros(route.tile_rows, 1, device=edges.sources.device)
         named.index_fill_(0, edges.sources.long(), 1)
         return [collect(named, route, self.group, 1)[:, 0], edges.rowptr.diff()]
@@ -175,6 +208,10 @@ class EdgeTile:
 
     def forget(self) -> None:
         self._tiles.clear()
+
+
+def has_budget(graph: object) -> bool:
+    return isinstance(graph, Graph) and graph._topology.budget is not None
 
 
 def stored_version(x: Tensor) -> int:

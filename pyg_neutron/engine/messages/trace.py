@@ -16,6 +16,7 @@ from ...kernels import memory
 from ...kernels.digest import digests
 from ...ops.blocks import lifted
 from ...ops.expressions import Expression, Space, in_order
+from ...storage import Streamed
 from ...tensor import NodeTensor, history_of, layout_of, local_of
 from ...tensor.node_view import NodeView, divided_rows
 from ...tensor.rules.call import leaves, map_tensors
@@ -25,6 +26,7 @@ from .evaluation import Evaluation
 from .tile import EdgeTile, stored_version
 
 WATCHED = 1 << 20  # Elements. In a larger weight, only the writes that torch counts are noticed.
+_DEFERRABLE = (Tensor, torch.nn.Parameter, NodeTensor, NodeView, Streamed)
 
 
 class Trace:
@@ -118,7 +120,7 @@ class Trace:
         axes = [x.axis] if isinstance(x, NodeView) else axes
         axes = [axis % x.dim() for axis in axes if -x.dim() <= axis < x.dim()]
         axis = next((axis for axis in axes if x.size(axis) == self.counts[space]), None)
-        if axis is None or type(x) not in (Tensor, torch.nn.Parameter, NodeTensor, NodeView):
+        if axis is None or type(x) not in _DEFERRABLE:
             return x
         return Deferred(self, self.input(x, space, axis), Memory(is_foreign))
 

@@ -162,8 +162,8 @@ class Fused:
         inputs: Sequence[Tensor],
         saved: Sequence[Tensor],
         grads: Sequence[Tensor | None],
-    ) -> dict[int, Tensor | None] | None:
-        """The gradient of each input that has one, or `None` if the blocks must find them."""
+    ) -> dict[int, Tensor] | None:
+        """The unrounded gradient of each input that has one, or `None` if blocks must find them."""
         tensors = self._named(graph, inputs) | dict(zip(self.code.saved, saved, strict=True))
         tensors |= {f"grad_out_{at}": x for at, x in enumerate(grads) if x is not None}
         needed = {
@@ -180,7 +180,7 @@ class Fused:
             x = inputs[at]
             part = tensors[write.name].view(x.shape) if self.code.backward else torch.zeros_like(x)
             found[at] = found[at] + part if at in found else part
-        return {at: total.to(inputs[at].dtype) for at, total in found.items()}
+        return found
 
     def _named(self, graph: EdgesByTarget, inputs: Sequence[Tensor]) -> dict[str, Tensor]:
         found = {f"input_{at}": x for at, x in enumerate(inputs)}
