@@ -96,7 +96,7 @@ def messages(cores):
     for case in cases:
         systems = [OURS, EDGE_INDEX, COMPILED, *["DGL"] * (case.model == "Transformer")]
         yield from (case._replace(system=name, threads=cores) for name in systems)
-    for case in (*cases[:2], cases[-1]):
+    for case in (cases[0], cases[3], cases[-1]):
         yield from (case, case._replace(ranks=2))
     yield Case("Transformer", "reddit-like", threads=cores)
     yield from (Case("GAE", "arxiv-like", name, threads=cores) for name in (OURS, EDGE_INDEX, CSR))

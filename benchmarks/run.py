@@ -29,7 +29,6 @@ from workloads import SHAPES, partition, store
 
 HERE = Path(__file__).parent
 CORES = len(os.sched_getaffinity(0))
-SLOW = 30  # Seconds. A trial that takes longer is not repeated.
 
 
 def spawn(script, arguments, env, prefixes=((),)):
@@ -126,6 +125,7 @@ def arguments():
     add("--device", choices=["cpu", "cuda"], default="cpu")
     add("--rounds", type=int, default=3, help="fresh processes for each case")
     add("--minutes", type=float, default=24, help="after this long, no case is repeated")
+    add("--slow", type=float, default=30, help="a trial of more seconds is not repeated")
     add("--epochs", type=int, default=2, help="least timed epochs in each process")
     add("--seconds", type=float, default=3, help="least time that those take")
     add("--output", type=Path, default=HERE / "results")
@@ -180,7 +180,7 @@ def main():
         for case in cases:
             took = [t["took"] for t in found["trials"] if t["case"] == case._asdict()]
             left = 60 * args.minutes - (time.monotonic() - start)
-            if len(took) <= turn and (not took or max(took) < min(SLOW, left)):
+            if len(took) <= turn and (not took or max(took) < min(args.slow, left)):
                 found["trials"].append({"case": case._asdict(), **trial(case, args)})
                 save(f"{case.model}, {case.shape}, {case.label}, {case.ranks} x {case.threads}")
 

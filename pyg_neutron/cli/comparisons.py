@@ -22,6 +22,7 @@ from torch_geometric.utils import to_torch_csr_tensor
 from .. import DecoupledSequential, FeatureSlicedData, NodeEmbedding, NodeTensor, parallelize
 from ..distributed import Group, Layout
 from ..engine import ChunkedPropagator
+from ..engine.messages import evaluation
 from ..graph import read_edges
 from ..io.checkpoint import load_checkpoint, save_checkpoint
 from ..io.store import save_data
@@ -103,11 +104,17 @@ def layer(make: Make, names: str, t: Trial, dtype: Any = torch.float64, **settin
     return error(step(ours, data, keys, True), step(reference, t.data, keys, True))
 
 
-def by_blocks(make: Make, names: str, t: Trial, check: Callable[..., float] = layer) -> float:
-    """A layer's own message function, in several blocks as on a large graph."""
-    size = t.count * DEGREE * WIDTH * 8
-    with patch.object(passing, "SMALL", 0), patch.multiple(blocks, CPU_BYTES=size, GPU_BYTES=size):
+def compiled(make: Make, names: str, t: Trial, check: Callable[..., float] = layer) -> float:
+    """A layer's own message function, as on a large graph."""
+    with patch.object(passing, "SMALL", 0):
         return check(make, names, t)
+
+
+def by_blocks(make: Make, names: str, t: Trial, check: Callable[..., float] = layer) -> float:
+    size = t.count * DEGREE * WIDTH * 8
+    in_several = patch.multiple(blocks, CPU_BYTES=size, GPU_BYTES=size)
+    with in_several, patch.object(evaluation, "compiled", return_value="this check is of blocks"):
+        return compiled(make, names, t, check)
 
 
 def edge_conv() -> nn.Module:
@@ -329,6 +336,13 @@ for _name in ("GCNConv, weighted", "SAGEConv, max", "GATv2Conv, edge features", 
 _TRANSFORMER = partial(pyg.TransformerConv, WIDTH, 3, heads=4, edge_dim=2)
 CHECKS |= {
     "messages, product": Check(partial(by_blocks, partial(pyg.TAGConv, WIDTH, 5), WEIGHTED)),
+    "messages, compiled attention": Check(partial(compiled, _TRANSFORMER, WITH_FEATURES)),
+    "messages, compiled max and softmax": Check(
+        partial(compiled, partial(pyg.GENConv, WIDTH, WIDTH, ["max", "softmax"], norm=None), "")
+    ),
+    "messages, compiled, budget": Check(
+        partial(compiled, partial(pyg.TransformerConv, WIDTH, 2, heads=2), "", check=streamed)
+    ),
     "messages, blocks": Check(partial(by_blocks, _TRANSFORMER, WITH_FEATURES)),
     "messages, edges stored": Check(partial(by_blocks, edge_conv, "")),
     "messages, divided edges": Check(

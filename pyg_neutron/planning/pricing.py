@@ -169,8 +169,11 @@ def _dropout(x: Tensor, row: int, p: float) -> Tensor:
     return F.dropout(x, p) if len(x) else x
 
 
-def by_blocks(recorder: Recorder, layer: Module, name: str, *args: Any, **kwargs: Any) -> Any:
-    """Stands in for a layer's `propagate` or `edge_updater`. At most, all sources' rows travel."""
+def own_message(recorder: Recorder, layer: Module, name: str, *args: Any, **kwargs: Any) -> Any:
+    """Stands in for a layer's `propagate` or `edge_updater`. At most, all sources' rows travel.
+
+    A message is priced as compiled, unless it has a linear map.
+    """
     recorder.own_code.add(type(layer).__name__)
     recorder.message_work.clear()
     with recorder.setting("in_message"), torch.no_grad():
@@ -181,10 +184,12 @@ def by_blocks(recorder: Recorder, layer: Module, name: str, *args: Any, **kwargs
     kept = [recorder.save(x) for x in inputs]  # They stay alive until backward.
     inputs += layer.parameters()
     fetched = sum(x.nbytes for x in {id(x): x for x in inputs}.values() if recorder.is_divided(x))
-    work = dict(recorder.message_work)
+    flops, moved, read = (recorder.message_work[key] for key in ("flops", "moved", "read"))
+    work = {"flops": flops, "moved": moved if flops else read}
 
     def run(is_backward: bool, kept: object = kept) -> dict[str, Any]:
-        passes = 3 if is_backward else 1  # Backward repeats forward, and has twice its work.
+        # Compiled, backward is two passes. By blocks, it is forward again and twice its work.
+        passes = (3 if flops else 2) if is_backward else 1
         return {"gathered": fetched, **{key: passes * amount for key, amount in work.items()}}
 
     return recorder.task(out.shape, run, *inputs)

@@ -177,7 +177,8 @@ class Recorder(_compat.TorchDispatchMode):
         flops = 2 * out.numel() * args[-1].size(-2) if func.overloadpacket in PRODUCTS else 0
         moved = sum(min(x.nbytes, x.untyped_storage().nbytes()) for x in inputs + outputs)
         if self.in_message:
-            self.message_work.update(flops=flops, moved=moved)
+            is_read = func is aten.index_select.default  # Compiled, it moves little else.
+            self.message_work.update(flops=flops, moved=moved, read=out.nbytes if is_read else 0)
             return out
         divides = self.is_divided(inputs)
         made = sum(x.nbytes for x in outputs if id(x.untyped_storage()) not in self.divided)

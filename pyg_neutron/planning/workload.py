@@ -30,7 +30,7 @@ from ..nn.decoupled import DecoupledSequential
 from ..nn.passing import Passing
 from ..tensor import NodeTensor
 from ..tensor.parameters import _MEMBER
-from .pricing import Pricing, by_blocks
+from .pricing import Pricing, own_message
 from .recorder import Record, Recorder, Shortcuts, Sparse, tensors_in
 
 SIZES = ("num_nodes", "num_edges", "num_features")
@@ -146,7 +146,7 @@ def _record(work: Workload, model: Any, data: Any, call: Any, recorder: Recorder
         steps.append(step._replace(whole=step.whole + 2 * work.parameters))
     if recorder.own_code:
         layers = ", ".join(sorted(recorder.own_code))
-        work.notes.append(f"The messages of {layers} are priced as blocks, which is a rough guess.")
+        work.notes.append(f"The messages of {layers} are priced only roughly.")
     work.suits_division = not (recorder.own_code or rows) and all(map(_suits_division, tasks))
     return steps
 
@@ -239,7 +239,7 @@ class _Priced(Passing):
         self.recorder = recorder
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return by_blocks(self.recorder, self.layer, self.name, *args, **kwargs)
+        return own_message(self.recorder, self.layer, self.name, *args, **kwargs)
 
 
 def _with_pyg(layer: TPLayer, reason: str, *arguments: Any) -> Any:

@@ -69,7 +69,10 @@ def compile_launches(capability, run):
         def compile_only(*args, **options):
             code = kernel.warmup(*args, grid=grid, **options).asm
             vectors = len(re.findall(r"ld\.global\.(v4\.b32|v2\.b64)", code["ptx"]))
-            shapes = re.findall(r"convert_layout \S+ : tensor<(\w+)", edge_loop(code["ttgir"]))
+            loop = edge_loop(code["ttgir"])
+            added = re.findall(r"atomic_rmw .*?, %\w+, (%\w+)", loop)  # These go number by number.
+            found = re.findall(r"(%\w+) = ttg.convert_layout \S+ : tensor<(\w+)", loop)
+            shapes = [shape for name, shape in found if name not in added]
             of_lanes = [shape for shape in shapes if shape.count("x") == 1]
             print(kernel.fn.__name__.removesuffix("_kernel"), vectors, len(shapes), len(of_lanes))
 

@@ -17,7 +17,7 @@ from ..matrix import balanced_bounds
 from ..passes import PARTIAL, Loop, Pass, Rows, Write
 from ..terms import Term
 from . import maths
-from .jit import Kernel, is_zen, vector_bytes
+from .jit import Kernel, vector_bytes
 from .language import I32, I64, STORED, Array, Builder, Value, Variable
 from .sparse import ahead
 
@@ -146,7 +146,7 @@ class _Code:
         steps = self.steps
         loads = [x for x in loop.body if steps.loaded(x) and not steps.operands_of(x)]
         nbytes = sum(max(64, x.size * 4) for x in loads)
-        is_far = nbytes > 64 and not is_zen()  # As in the SpMM.
+        is_far = nbytes > 64  # The first level of the cache waits for few lines at once.
         for x in (x for x in loads if x not in fetched):
             name, first = steps.loaded(x) or ("", 0)
             if (index := positions if x.space == "edges" else col) is not None:

@@ -200,8 +200,12 @@ class Array:
 
     __getitem__, __setitem__ = load, store
 
-    def prefetch(self, count: int, level: int = 1) -> None:
-        """Asks for every cache line under the next `count` elements. No address can fault."""
+    def prefetch(self, count: int, level: int | None = None) -> None:
+        """Asks for every cache line under the next `count` elements. No address can fault.
+
+        By default, several lines go to the second level, as the first waits for few at once.
+        """
+        level = level or 1 + (count * self.dtype.itemsize > 64)
         signature = ir.FunctionType(ir.VoidType(), [POINTER, I32, I32, I32])
         function = self.k.ir.module.declare_intrinsic("llvm.prefetch.p0", fnty=signature)
         offsets = list(range(0, count, 64 // self.dtype.itemsize))

@@ -14,6 +14,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from .. import FLOATS
 from ..matrix import Matrix
 from ..passes import PARTIAL, Pass, Rows
 from .compiler import cdiv, launch
@@ -24,6 +25,7 @@ from .triton_source import TABLE_COPIES, Source
 from .triton_spmm import VECTOR, fold, join_pieces, larger
 
 PROGRAMS = 4096  # A kernel with partial sums gets at least so many, which fill any device.
+LONG = 64  # Terms. A longer loop hides its loads without unrolling, and would take long to compile.
 
 
 @triton.jit
@@ -55,6 +57,7 @@ class Compiled(NamedTuple):
     kernel: Any
     indices: Tensor
     width: int  # Of its widest block that is loaded or stored for a node or an edge.
+    is_long: bool
 
 
 @cache
@@ -71,7 +74,8 @@ def _compiled(steps: Pass, widths: tuple[int, ...], device: torch.device) -> Com
     sizes = [math.prod(padded(source.axes(x.size))) for x in (*moved, *steps.terms)]
     width = max([1, *sizes[: len(moved)], max(sizes) // 16])
     indices = torch.tensor([*source.indices, 0], dtype=torch.int32, device=device)
-    return Compiled(triton.jit(scope["fused_kernel"], do_not_specialize=["count"]), indices, width)
+    kernel = triton.jit(scope["fused_kernel"], do_not_specialize=["count"])
+    return Compiled(kernel, indices, width, sum(len(x.body) for x in steps.loops) > LONG)
 
 
 def run_pass(steps: Pass, edges: Rows, tensors: dict[str, Tensor], real: torch.dtype) -> bool:
@@ -83,8 +87,10 @@ def run_pass(steps: Pass, edges: Rows, tensors: dict[str, Tensor], real: torch.d
 def _launch(steps: Pass, edges: Rows, tensors: dict[str, Tensor], real: torch.dtype) -> None:
     rowptr, col = edges.rowptr, edges.col
     segments, reads = segments_of(Matrix(rowptr, col)), [tensors[name] for name in steps.reads]
-    kernel, indices, width = _compiled(steps, tuple(x.size(1) for x in reads), col.device)
-    tile, count = tile_for(width, real.itemsize), segments.total if steps.loops else len(rowptr) - 1
+    kernel, indices, width, is_long = _compiled(steps, tuple(x.size(1) for x in reads), col.device)
+    tile = tile_for(width, min([real.itemsize, *(x.itemsize for x in reads if x.dtype in FLOATS)]))
+    tile = tile._replace(unroll=1) if is_long else tile
+    count = segments.total if steps.loops else len(rowptr) - 1
     programs = max(1, cdiv(count, tile.segments))
     if totals := [x.term.size for x in steps.writes if x.sums and x.ids is None]:
         programs = min(programs, max(PROGRAMS, PARTIAL // max(totals)))

@@ -212,12 +212,32 @@ class Source:
             name = self._let(f"tl.broadcast_to({name}[{', '.join(where)}], {sides})")
             return self._converted(name, x.kind, outer + count + inner, self.axes(x.size))
         axes, first = self.axes(x.size), 0
+        if len(set(x.detail)) == 1 and x.kind == "real":
+            name = self._element(given[0], self.axes(x.operands[0].size), x.detail[0])
+            return f"tl.broadcast_to({_widened(name, len(axes))}, {self._shape_of(x)})"
         out = f"tl.zeros({_shape(padded(axes))}, {_TYPES[x.kind]})"
         for y, name in zip(x.operands, given, strict=True):
             places = [at - first if 0 <= at - first < y.size else None for at in x.detail]
-            part, is_own = self._gathered(name, x.kind, self.axes(y.size), places, axes)
+            if y.space == "whole" and (found := self.steps.loaded(y)):  # Such as a weight's column.
+                table = self._table([None if at is None else found[1] + at for at in places], axes)
+                table = f"tl.reshape({table}, {self._shape_of(x)})"
+                is_own = f"{table} >= 0"
+                part = f"tl.load({found[0]} + {table}, {is_own}, 0).to({_TYPES[x.kind]})"
+            else:
+                part, is_own = self._gathered(name, x.kind, self.axes(y.size), places, axes)
             out, first = self._let(f"tl.where({is_own}, {part}, {out})"), first + y.size
         return out
+
+    def _element(self, name: str, axes: Axes, place: int) -> str:
+        """As a sum with negative zeros, which changes no bit and leaves the block's layout."""
+        steps = [math.prod(axes[at + 1 :]) for at in range(len(axes))]
+        tests = [
+            f"({self._along(axes, at)} == {place // x % axes[at]})" for at, x in enumerate(steps)
+        ]
+        name = self._let(f"tl.where({' & '.join(tests)}, {name}, -0.0)")
+        for _ in axes:
+            name = self._let(f"tl.sum({name}, 1)")
+        return name
 
     def _converted(self, name: str, kind: str, axes: Axes, wanted: Axes) -> str:
         """The same elements, under other axes."""
@@ -227,20 +247,24 @@ class Source:
             return self._let(f"tl.reshape({name}, {_shape(padded(wanted))})")
         return self._gathered(name, kind, axes, range(math.prod(axes)), wanted)[0]
 
+    def _table(self, numbers: Iterable[int | None], axes: Axes) -> str:
+        """A flat block with these numbers in the slots of its elements, and -1 elsewhere."""
+        size, at = math.prod(padded(axes)), len(self.indices)
+        self.indices += [-1] * size
+        for slot, number in zip(slots(axes), numbers, strict=True):
+            self.indices[at + slot] = -1 if number is None else number
+        self.top.append(f"table{at} = tl.load(indices + {at} + tl.arange(0, {size}))[None, :]")
+        self.top.append(f"table{at} = tl.broadcast_to(table{at}, [R, {size}])")
+        return f"table{at}"
+
     def _gathered(
         self, name: str, kind: str, axes: Axes, places: Iterable[int | None], wanted: Axes
     ) -> tuple[str, str]:
         """The general way, which moves elements between threads. It also tells which were found."""
-        size, known, at = math.prod(padded(wanted)), slots(axes), len(self.indices)
-        self.indices += [-1] * size
-        for slot, place in zip(slots(wanted), places, strict=True):
-            self.indices[at + slot] = -1 if place is None else known[place]
-        table, shape = f"table{at}", _shape(padded(wanted))
-        self.top.append(f"{table} = tl.load(indices + {at} + tl.arange(0, {size}))[None, :]")
-        self.top.append(f"{table} = tl.broadcast_to({table}, [R, {size}])")
-        flat = f"tl.reshape({name}, [R, {math.prod(padded(axes))}])" + ".to(tl.int32)" * (
-            kind == "bool"
-        )
+        known, size, shape = slots(axes), math.prod(padded(wanted)), _shape(padded(wanted))
+        table = self._table([None if at is None else known[at] for at in places], wanted)
+        flat = f"tl.reshape({name}, [R, {math.prod(padded(axes))}])"
+        flat += ".to(tl.int32)" * (kind == "bool")
         flat = (
             f"tl.gather({flat}, tl.maximum({table}, 0), 1)"
             if axes

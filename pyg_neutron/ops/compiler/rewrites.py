@@ -162,7 +162,7 @@ def _transposed(x: Expression, ends: Ends) -> Expression:
     if x.kind != "linear" or (operands := _as_linear(x, ends)) is None:
         return x
     features, weight, *bias = operands
-    if weight.shape[1] >= weight.shape[0]:
+    if weight.shape[1] > weight.shape[0]:
         return x
     turned = _turned(weight)
     return _derived(x, "matmul", lambda y, w, *b: F.linear(y, w.t(), *b), features, turned, *bias)
