@@ -94,9 +94,10 @@ def messages(cores):
     cases = [Case(model, "arxiv-like") for model in ("Transformer", "ResGated", "GEN", "own")]
     cases += [Case("EdgeConv", "arxiv-like", aggr=aggr) for aggr in ("mean", "max")]
     for case in cases:
-        systems = [OURS, EDGE_INDEX, COMPILED, *["DGL"] * (case.model == "Transformer")]
+        systems = [OURS, EDGE_INDEX, *[COMPILED] * (case.aggr == "mean")]
+        systems += ["DGL"] * (case.model == "Transformer")
         yield from (case._replace(system=name, threads=cores) for name in systems)
-    for case in (cases[0], cases[3], cases[-1]):
+    for case in (cases[0], cases[3]):
         yield from (case, case._replace(ranks=2))
     yield Case("Transformer", "reddit-like", threads=cores)
     yield from (Case("GAE", "arxiv-like", name, threads=cores) for name in (OURS, EDGE_INDEX, CSR))

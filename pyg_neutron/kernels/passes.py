@@ -53,6 +53,7 @@ class Pass:
     def __init__(self, end: Space, writes: Sequence[Write], stored: Mapping[Term, str]) -> None:
         self.end, self.writes, self.stored = end, list(writes), dict(stored)
         self.terms = in_order(_terms_of(writes), self.stored.__contains__)
+        assert all(x.space == end for x in self.terms if self._is_reduced_here(x))
         self.constants = [x for x in self.terms if x.space == "whole"]
         self._known = set(self.constants)
 

@@ -241,7 +241,9 @@ class Arguments:
         has_vectors = self._values is not None and self._values.dim() > 1
         graph = self._entries[0] if has_vectors else self.graph
         sample = torch.empty(0, device=self.device)
-        return EdgeTile(type(self.layer).__name__, graph, self.layer.flow, self.layouts, sample)
+        tile = EdgeTile(type(self.layer).__name__, graph, self.layer.flow, self.layouts, sample)
+        tile.owner = id(self.layer)
+        return tile
 
     def _row(self, side: int) -> Tensor:
         index = self._entries[0] if is_matrix(self.graph) else self.graph

@@ -21,7 +21,7 @@ Kind = Literal[
     "map",
     "results",  # An operation with several. A `view` picks each of them.
     "fill",
-    "pointwise",
+    "pointwise",  # A power has a constant exponent as its `detail`.
     "add",  # These four have two operands, or one and a number as their `detail`.
     "sub",
     "mul",

@@ -334,6 +334,7 @@ def test_attention_weights_that_are_asked_for():
 
 def test_the_trace_follows_what_the_message_reads():
     layer, given = Layer(lambda s, a: F.dropout(a.x_j * a.x_i, 1.0, s.training) + s.shift), inputs()
+    model = ours(layer)
     with mock.patch.object(fused, "traced", wraps=fused.traced) as traced:
         for shift, training, count in (
             (1.5, False, 1),
@@ -341,14 +342,17 @@ def test_the_trace_follows_what_the_message_reads():
             (2.5, True, 3),
             (1.5, False, 3),
         ):
-            layer.shift = shift
+            layer.shift = model.shift = shift
             given = inputs(edges=40 + count)
-            assert_same(on_backend("cpu", layer.train(training), given), run(layer, given))
+            with all_fused():
+                assert_same(model.train(training)(*given), layer.train(training)(*given))
             assert traced.call_count == count
         with mock.patch.object(fused, "VARIANTS", 2), as_large(), pn.report() as report:
-            layer.shift = 3.5
-            assert_same(run(ours(layer), given), run(layer, given))
-        assert traced.call_count == 3 and "Pass them as tensors" in str(report)
+            layer.shift = model.shift = 3.5
+            assert_same(model(*given), layer(*given))
+            assert traced.call_count == 3 and "Pass them as tensors" in str(report)
+            assert_same(ours(layer)(*given), layer(*given))  # Another layer has its own count.
+            assert traced.call_count == 4
 
 
 def test_what_is_not_covered_runs_by_blocks_and_is_named():
@@ -357,6 +361,12 @@ def test_what_is_not_covered_runs_by_blocks_and_is_named():
         (lambda s, a: (a.x_i * a.x_j).cumsum(1), "sum", "'cumsum'"),
         (lambda s, a: (a.x_i * a.x_j).float().double(), "sum", "ounding to torch.float32"),
         (lambda s, a: wide(a.x_i * a.x_j).tanh(), "sum", "linear map from 40 to 40"),
+        (
+            lambda s, a: a.x_j * (10.0**a.edge_type).double().log10().floor()[:, None],
+            "sum",
+            "'floor'",
+        ),
+        (lambda s, a: a.x_j * (a.edge_type / 10 == 0.1)[:, None], "sum", "'eq' of torch.float32"),
         (lambda s, a: a.x_i * a.x_j, "mul", "'prod'"),
     ):
         layer, given = Layer(message, aggr), inputs(width=40)
@@ -482,4 +492,16 @@ def test_heads_are_sliced_where_that_sends_less_than_the_halo():
         compare_with_pyg(
             pyg.FAConv(32).double(), *[data.x.repeat(1, 8)] * 2, data.edge_index, divided=2
         )
+    assert "sliced" in str(report)
+
+
+@pytest.mark.ranks(3)
+def test_a_slice_whose_backward_needs_fewer_columns_of_a_mask():
+    def message(layer, a):
+        m = torch.cat([a.x_j, a.edge_attr.detach()], -1)
+        return m * (scatter(m, a.index, 0, a.size_i) > 0)[a.index]
+
+    layer, given = Layer(message), inputs()
+    with all_fused() as report:
+        assert_same(run(ours(layer), given, lambda x: placed(x, 2))[:2], run(layer, given)[:2])
     assert "sliced" in str(report)

@@ -94,7 +94,7 @@ class Evaluation:
         elif not kernels.can_fuse(sample):
             found = "Triton is missing, or has failed"
         else:
-            found = compiled(results, sample.device)
+            found = compiled(results, sample.device, self.tile.owner)
         is_fused = isinstance(found, Fused)
         self.note = (
             notes.Note(notes.FUSED, "it is compiled")

@@ -34,6 +34,7 @@ class EdgeTile:
     """It reads the graph only once something is to run on its edges."""
 
     by_targets = True
+    owner = 0  # The layer's id.
 
     def __init__(
         self, name: str, edge_index: object, flow: str, ends: Sequence[Layout], sample: Tensor

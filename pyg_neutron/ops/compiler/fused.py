@@ -17,6 +17,7 @@ from ...kernels.passes import Pass, Rows, Write
 from ...kernels.terms import Term, Uncovered
 from ..blocks import EdgesByTarget
 from ..expressions import Expression, in_order, rebuilt
+from .rounding import refuse_rounding
 from .slicing import Columns, Dependent, sliced
 from .tracing import Traced, traced
 
@@ -27,10 +28,11 @@ _compiled: dict[Hashable, Fused | str] = {}
 _variants: Counter[Hashable] = Counter()
 
 
-def compiled(outputs: Sequence[Expression], device: torch.device) -> Fused | str:
+def compiled(outputs: Sequence[Expression], device: torch.device, owner: int) -> Fused | str:
     """Or why they cannot be compiled.
 
     The layer's own code has just run, so the expressions hold all that it read. They are the guard.
+    The `owner` tells layers apart, each of which may have numbers of its own.
     """
     order = in_order(outputs)
     places = {x: at for at, x in enumerate(order)}
@@ -44,9 +46,9 @@ def compiled(outputs: Sequence[Expression], device: torch.device) -> Fused | str
     if key not in _compiled:
         if unknown := [x.name for x in order if x.key is None]:
             return f"'{unknown[0]}' is not compiled"
-        if _variants[form] == VARIANTS:
+        if _variants[form, owner] == VARIANTS:
             return "its Python numbers keep changing. Pass them as tensors"
-        _variants[form] += 1
+        _variants[form, owner] += 1
         # The tracer leaves cycles, which must not hold the inputs until they are collected.
         bare = rebuilt(outputs, known={x: replace(x, tensor=None) for x in order if x.run is None})
         # A new thread has none of the caller's modes: no_grad, autocast, checkpoints and so on.
@@ -61,21 +63,12 @@ def _compile(outputs: Sequence[Expression], device: torch.device) -> Fused | str
     order = in_order(outputs)
     real = torch.float64 if any(x.dtype == torch.float64 for x in order) else torch.float32
     try:
-        for x in order:
-            _refuse_rounding(x)
+        refuse_rounding(order, real)
         return Fused(Kernels(traced(order, outputs, device), real), {})
     except Uncovered as error:
         return f"{error} is not compiled"
     except (RuntimeError, NotImplementedError, AssertionError, TypeError, ValueError) as error:
         return f"torch cannot trace it ({error!r:.80})"
-
-
-def _refuse_rounding(x: Expression) -> None:
-    """Kernels compute in one type. That is more exact, except where the rounding is the point."""
-    if x.name in ("to", "type", "half", "bfloat16", "float") and x.dtype.is_floating_point:
-        given = x.operands[0].dtype
-        if given.is_floating_point and torch.promote_types(given, x.dtype) != x.dtype:
-            raise Uncovered(f"rounding to {x.dtype}")
 
 
 class Kernels:
@@ -111,8 +104,9 @@ def _in_passes(found: Traced) -> tuple[list[Pass], list[Pass], list[str]]:
     # What the pass by source reads of a target, the pass by target leaves for it.
     reached = in_order([x.term for x in by_source], lambda x: x.op == "lift")
     lifted = [x.operands[0] for x in reached if x.op == "lift" and x.space == "targets"]
-    lifted = [x for x in lifted if x.op != "load" and x.kind == "real" and x not in stored]
-    passed = {x: f"passed_{at}" for at, x in enumerate(lifted)}
+    parts = in_order(lifted, lambda x: x.kind == "real")  # Masks and ids are made again from these.
+    parts = [x for x in parts if x.kind == "real" and x.space == "targets" and x.op != "load"]
+    passed = {x: f"passed_{at}" for at, x in enumerate(parts) if x not in stored}
     backward = [
         Pass("targets", [*by_target, *_writes_of(passed)], stored),
         Pass("sources", by_source, stored | passed),

@@ -139,7 +139,8 @@ def _computed(name: str, args: Any, kwargs: Any, out: Any) -> Term:
         return _OTHERS[name](*args, **kwargs)
     if name in _FILLS:
         return _number(args[-1] if _FILLS[name] is None else _FILLS[name], out.dtype)
-    if kind_of(out.dtype) == "int" and out.dtype.itemsize < 4:
+    may_wrap = out.dtype.itemsize < (4 if name in _CONVERSIONS else 8)
+    if kind_of(out.dtype) == "int" and may_wrap:
         raise Uncovered(f"arithmetic in {out.dtype}")
     if name in _CONVERSIONS:
         return args[0].term
