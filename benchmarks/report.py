@@ -102,7 +102,7 @@ def exactness(results):
     for case, r in results.items():
         alike = case.system in (OURS, CSR, EDGE_INDEX) and not (case.dropout or case.autocast)
         if alike and isinstance(r, Result):
-            losses.setdefault((case.model, case.shape, case.depth), []).append(r.loss)
+            losses.setdefault((case.model, case.shape, case.depth, case.aggr), []).append(r.loss)
     worst = max((max(each) / min(each) - 1 for each in losses.values()), default=0)
     verdict = f"differ by at most {worst:.0e} of their value" if worst else "are equal in float32"
     return f"Their losses after one step {verdict}.\n"
