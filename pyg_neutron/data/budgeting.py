@@ -6,28 +6,31 @@ import copy
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from itertools import pairwise
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from .. import _compat
+from ..distributed import Layout, collectives
 from ..distributed.agreement import Agreement
-from ..engine.divided import DividedGraph
+from ..distributed.placement import Placement
 from ..engine.placed import PlacedGraph
 from ..graph import Graph
 from ..graph.files import sort_graph
 from ..graph.forms import is_matrix
-from ..graph.stored import NODE_BYTES, StoredTopology, edge_blocks
+from ..graph.stored import COLUMN_BYTES, NODE_BYTES, StoredTopology, edge_blocks
 from ..storage import Budget, Streamed, parse_bytes
+from ..storage.arrays import ranges, scratch
 from ..storage.external import ENTRY_BYTES
-from ..storage.streamed import stowed
+from ..storage.streamed import Reader, blocks_of, stowed, streams
 from ..tensor import NodeTensor, group_of, history_of, layout_of, local_of, placement_of
+from ..tensor.rules.streaming import row_bytes
 from .attributes import Place, attributes, name_of, sizes_of
 
 # A tensor's shape and type, whether its rows are divided, and whether it is streamed.
 Outline = tuple[Sequence[int], torch.dtype, bool, bool]
-COLUMN_BYTES = 24  # For each node, what propagating a single column takes.
 
 
 def is_streamed(
@@ -42,9 +45,9 @@ def is_streamed(
 def fixed_bytes(tensors: Iterable[Outline], sizes: Iterable[Sequence[int]], ranks: int) -> int:
     """What the largest rank holds of the data all the time."""
     total = sum((NODE_BYTES + COLUMN_BYTES) * max(size) for size in sizes)
-    for shape, dtype, divided, streams in tensors:
+    for shape, dtype, divided, in_files in tensors:
         shape = (-(-shape[0] // ranks), *shape[1:]) if divided else shape
-        total += 0 if streams else math.prod(shape) * dtype.itemsize
+        total += 0 if in_files else math.prod(shape) * dtype.itemsize
     return total
 
 
@@ -63,15 +66,10 @@ def with_budget(data: Any, memory_budget: Any) -> Any:
     with Agreement(group, "memory_budget") as agreement:
         budget = None if memory_budget is None else Budget(parse_bytes(memory_budget))
         agreement.require({"'memory_budget'": budget and budget.total})
-        if budget is not None and placement_of(*values.values()):
+        if budget is not None and any(isinstance(x, PlacedGraph) for x in values.values()):
             raise ValueError(
-                "Data that is placed for strategy='task' or 'hybrid' cannot stream under a "
-                "memory_budget. Give the budget to make_plan, and place the data with that plan"
-            )
-        if budget is not None and any(isinstance(x, DividedGraph) for x in values.values()):
-            raise ValueError(
-                "Data whose edges are divided, as under strategy='rows' or 'grid', cannot stream "
-                "under a memory_budget. Give the budget to make_plan, or to the undivided data"
+                "Data whose graph is already placed or divided among the ranks cannot stream under "
+                "a memory_budget. Give the budget to make_plan, or to the data before that"
             )
         graphs = _graphs(data, budget is not None)
         tensors = {
@@ -80,15 +78,54 @@ def with_budget(data: Any, memory_budget: Any) -> Any:
             if isinstance(x, Tensor) and at not in graphs and not is_matrix(x)
         }
         if budget is not None:
-            budget.fixed = fixed_bytes(tensors.values(), graphs.values(), group.size)
+            holders = placement_of(*values.values())
+            count = len(holders.holders) if holders else group.size
+            budget.fixed = fixed_bytes(tensors.values(), graphs.values(), count)
             budget.require(0, "the labels, masks and degrees of this graph")
         for at, size in graphs.items():
             values[at] = _graph(values[at], size, budget)
-        for at, (*_, streams) in tensors.items():
-            values[at] = _tensor(values[at], streams, budget)
+        for at, (*_, in_files) in tensors.items():
+            values[at] = _tensor(values[at], in_files, budget)
     for (kind, name), x in values.items():
         (out if kind is None else out[kind])[name] = x
     return out
+
+
+def laid_out_in_files(data: Any, placement: Placement | None, row_groups: int) -> Any:
+    """Data under a budget, for a strategy. Every rank keeps the graph's files."""
+    out, budget = copy.copy(data), budget_of(data)
+    assert budget is not None
+    if placement is not None:  # Without a pipeline, a later T group would have nothing to do.
+        placement = replace(placement, strategy="hybrid", stages=1)
+    for (kind, name), x in attributes(data).items():
+        if isinstance(x, NodeTensor):
+            old, own = layout_of(x), local_of(x)
+            rows = replace(old, placement=placement, row_groups=row_groups).rows(old.total)
+            if rows != old:
+                own = _moved(own, old, rows, budget)
+            if rows != old and not streams(own):
+                budget.hold(own, max(0, max(rows.counts) - max(old.counts)) * row_bytes(own))
+            (out if kind is None else out[kind])[name] = NodeTensor(own, rows, history_of(x))
+    return out
+
+
+def _moved(x: Tensor, old: Layout, new: Layout, budget: Budget) -> Tensor:
+    """`move_rows`, a block at a time. Rows that were in files are so again."""
+    if not any(flag for (flag,) in old.group.share(streams(x))):
+        return collectives.move_rows(x, old, new)
+    array = scratch((0, *x.shape[1:]), x.dtype)
+    step = budget.rows(array.row_bytes, 6, x.device)
+    reader = Reader(block for _, block in blocks_of(x, step))
+
+    def within(rows: Layout, start: int, stop: int) -> Layout:
+        bounds = (min(max(bound, start), stop) for bound in rows.bounds)
+        return Layout(rows.group, tuple(b - a for a, b in pairwise(bounds)))
+
+    with Agreement(old.group, "place"):
+        for span in ranges(old.total, step):
+            before, after = within(old, *span), within(new, *span)
+            array.append(collectives.move_rows(reader.take(before.count), before, after))
+    return Streamed.of(array, budget, x.device)
 
 
 def _graphs(data: Any, required: bool) -> dict[Place, tuple[int, int]]:
@@ -111,8 +148,8 @@ def _graphs(data: Any, required: bool) -> dict[Place, tuple[int, int]]:
 
 def _outline(place: Place, x: Tensor, graph: Any) -> Outline:
     divided, edges = isinstance(x, NodeTensor), None if graph is None else graph.size(1)
-    streams = not x.requires_grad and is_streamed(place[1], x.shape, x.dtype, divided, edges)
-    return x.shape, x.dtype, divided, streams
+    in_files = not x.requires_grad and is_streamed(place[1], x.shape, x.dtype, divided, edges)
+    return x.shape, x.dtype, divided, in_files
 
 
 def _graph(graph: Tensor, size: tuple[int, int], budget: Budget | None) -> Tensor:
@@ -131,9 +168,9 @@ def _graph(graph: Tensor, size: tuple[int, int], budget: Budget | None) -> Tenso
     return Graph(topology)
 
 
-def _tensor(x: Tensor, streams: bool, budget: Budget | None) -> Tensor:
+def _tensor(x: Tensor, in_files: bool, budget: Budget | None) -> Tensor:
     own = local_of(x) if isinstance(x, NodeTensor) else x
-    if budget is not None and streams:
+    if budget is not None and in_files:
         own = stowed(own, budget)
     elif isinstance(own, Streamed):
         unlimited = Streamed(replace(own.source, budget=Budget(1 << 61)), own.flipped)

@@ -14,7 +14,7 @@ from ..distributed.placement import Placement
 from ..engine.placed import PlacedGraph
 from ..tensor import NodeTensor, facts_of, layout_of
 from .attributes import attributes, name_of, sizes_of, usable_graphs
-from .budgeting import budget_of, with_budget
+from .budgeting import budget_of, laid_out_in_files, with_budget
 from .dividing import divide, is_receptive_field
 from .sliced import FeatureSlicedData, FeatureSlicedHeteroData
 from .transfer import laid_out
@@ -30,13 +30,15 @@ def place(
     """A `FeatureSlicedData` for a `placement`, for a grid of `row_groups`, or else for `tensor`.
 
     Under a placement, rows go to the first T ranks and edges to the P ranks. `data` is left as it
-    is. Only `tensor` streams, so the others drop its memory budget. Every rank must call this.
+    is. Any other strategy than `tensor` drops its memory budget. Every rank must call this.
     """
     given = data
     if not isinstance(data, FeatureSlicedData | FeatureSlicedHeteroData):
         data = FeatureSlicedData.from_data(data, group=group)
     if (placement is not None or row_groups > 1) and budget_of(data) is not None:
         given = data = with_budget(data, None)
+    elif budget_of(data) is not None:
+        return laid_out_in_files(data, None, 1)
     divided = {at: x for at, x in attributes(data).items() if isinstance(x, NodeTensor)}
     ranks = next((layout_of(x).group for x in divided.values()), None) or Group.join(group)
     with Agreement(ranks, "place") as agreement:

@@ -36,7 +36,7 @@ from .attributes import (
     name_of,
     ranks_of,
 )
-from .budgeting import budget_of, with_budget
+from .budgeting import budget_of, laid_out_in_files, with_budget
 from .dividing import divide
 from .partitions import Partition, owners_of
 from .receptive import receptive_field
@@ -138,10 +138,10 @@ class FeatureSlicedData(_Stored, Data):
                     stacklevel=2,
                 )
         # Both come before anything moves to a device that is too small for it.
-        if divide_edges:
-            values = attributes(_divided(cls._of(values), ranks, partition, originals))
         if budget is not None:
             values = attributes(with_budget(cls._of(values), budget))
+        if divide_edges:
+            values = attributes(_divided(cls._of(values), ranks, partition, originals))
         values = _all_moved(values, device, ranks)
         return cls._of(values | {at: on_axis(values[at], axis) for at, axis in batched.items()})
 
@@ -175,7 +175,7 @@ class FeatureSlicedData(_Stored, Data):
         with Agreement(ranks, "load") as agreement:
             budget = None if memory_budget is None else Budget(parse_bytes(memory_budget))
             _check_division(agreement, divide_edges, partition, budget)
-        by_ranges = divide_edges and partition is None and ranks.size > 1
+        by_ranges = divide_edges and partition is None and ranks.size > 1 and budget is None
         values, counts = load_values(path, ranks, budget, by_ranges)
         out = cls._of(values, counts)
         for kind, count in counts.items():
@@ -199,20 +199,16 @@ class FeatureSlicedData(_Stored, Data):
         """The nodes and edges that can reach `index`, and the positions of `index` among them.
 
         A model of at most `num_hops` propagations gives the same rows there as on the whole graph,
-        dropout on nodes included. `n_id` has the nodes' ids in the whole graph. Masks and splits
-        keep only nodes of `index`. Every rank must call this.
+        dropout on nodes included. A `DecoupledSequential` computes no others. `n_id` has the nodes'
+        ids in the whole graph. Masks and splits keep only nodes of `index`. Every rank must call
+        this.
 
         Args:
             index: Node ids, or a mask.
             num_hops: The number of propagations of the model.
         """
-        from .placing import place
-
-        is_divided = isinstance(self.get("edge_index"), DividedGraph)
-        values, positions = receptive_field(
-            place(self, None) if is_divided else self, index, num_hops
-        )
-        return self._of({(None, name): x for name, x in values.items()}), positions
+        values, positions = receptive_field(_undivided(self), index, num_hops, None)
+        return self._of(values), positions
 
     def feature_slice(self) -> Tensor:
         """This rank's columns of `x`, for all nodes. Every rank must call it."""
@@ -238,6 +234,18 @@ class FeatureSlicedHeteroData(_Stored, HeteroData):
 
         write_table(self, path, node_type, **columns)
 
+    def receptive_field(self, index: Any, num_hops: int, node_type: str) -> tuple[Any, Tensor]:
+        """Like `FeatureSlicedData.receptive_field`, for nodes of one type."""
+        values, positions = receptive_field(_undivided(self), index, num_hops, node_type)
+        return FeatureSlicedData._of(values, self.node_types), positions
+
+
+def _undivided(data: Any) -> Any:
+    from .placing import place
+
+    is_divided = any(isinstance(x, DividedGraph) for x in attributes(data).values())
+    return place(data, None) if is_divided else data
+
 
 def _check_division(
     agreement: Agreement, divide_edges: bool, partition: Partition | None, budget: object
@@ -245,14 +253,16 @@ def _check_division(
     agreement.require({"'divide_edges'": divide_edges, "'partition'": type(partition).__name__})
     if partition is not None and not divide_edges:
         raise ValueError("'partition' needs divide_edges=True")
-    if divide_edges and budget is not None:
+    if partition is not None and budget is not None:
         raise ValueError(
-            "Divided edges cannot stream under a memory_budget. Leave out one of the two: a budget "
-            "alone streams the whole graph through each rank"
+            "A 'partition' cannot stream under a memory_budget, where each rank has a range of the "
+            "nodes. Leave out one of the two"
         )
 
 
 def _divided(data: Any, group: Group, partition: Partition | None, originals: Any) -> Any:
+    if budget_of(data) is not None:
+        return laid_out_in_files(data, None, group.size)
     if group.size > 1:
         return divide(data, group, group.size, partition, originals, divides_attributes=True)
     if partition is not None:  # One rank keeps everything, but bad input is still an error.

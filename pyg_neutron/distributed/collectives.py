@@ -23,6 +23,7 @@ from ..kernels import memory
 from ..kernels.dense import Map, linear_map
 from ..kernels.matrix import sum_dtype
 from ..kernels.spans import span
+from ..storage.selection import rows_at
 from .backward import same_backward
 from .group import Group
 from .layout import Layout
@@ -228,7 +229,7 @@ def fetch_slots(x: Tensor, rows: Layout, wanted: Tensor) -> Tensor:
     receive = torch.searchsorted(wanted, wanted.new_tensor(rows.bounds)).diff().tolist()
     send = [count for (count,) in rows.group.transpose([[count] for count in receive])]
     asked = send_rows(wanted, rows.group, send, receive) - rows.own.start
-    return send_rows(x.index_select(0, asked), rows.group, receive, send)
+    return send_rows(rows_at(x, asked), rows.group, receive, send)
 
 
 def fetch_rows(x: Tensor, rows: Layout, positions: Tensor) -> Tensor:

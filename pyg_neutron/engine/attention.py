@@ -6,6 +6,7 @@ with it as those of a sum do. Attention whose weights are needed for themselves 
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -17,17 +18,23 @@ from ..distributed.agreement import Agreement
 from ..distributed.routes import Route
 from ..graph import Edges
 from ..graph.attention import AttentionGraph, attention_graph, listed_ends, listed_order
+from ..graph.levels import Level
 from ..kernels.counter import draw_key
 from ..kernels.keys import EdgeDropout, Keys
+from ..kernels.matrix import sum_dtype
 from ..ops.attention import Attend, distinct
 from ..ops.base import Differentiated, EdgeOp, repeat
 from ..tensor.parameters import replicate_all
+from .attention_rounds import AttentionInRounds
+from .inputs import LayerGraph
 from .reduction import PipelinePlace, Reduction
 from .shards import Shard
 from .stages import Propagate
 from .steps import Aggregate
-from .streamed_attention import StreamedAttention, StreamedGraph, can_stream
+from .streamed_attention import NODE_COPIES, StreamedAttention, StreamedGraph, can_stream
 from .weights import WithWeights, hops_with_weights
+
+INPUT_COPIES = 5  # Its three inputs, and what the exchanges hold.
 
 
 @dataclass(eq=False)
@@ -53,6 +60,8 @@ class Attention(Reduction):
     fill_value: float | Tensor | str = "mean"
     returns_weights: bool = False
 
+    in_files = False  # Whether its nodes' features are too large for the budget.
+
     def __post_init__(self) -> None:
         self.heads = self.graph.heads = self.att.size(1)
         self.dtype = self.att.dtype
@@ -66,6 +75,28 @@ class Attention(Reduction):
             agreement.require({"the settings": options, "the type of 'edge_attr'": kind})
         self.features = None if features is None else graph.on_edges("edge_attr", features)
         self.key = draw_key() if self.dropout else None
+
+    @property
+    def adds_loops(self) -> bool:
+        return self.add_self_loops
+
+    def on_level(self, level: Level, graph: LayerGraph) -> Attention:
+        out = copy.copy(self)
+        out.graph, out.add_self_loops = graph, False
+        return out
+
+    def takes_files(self, step: Aggregate, x: Tensor) -> bool:
+        self.in_files = self._needs_files(step, x)
+        return self.in_files
+
+    def _needs_files(self, step: Aggregate, value: Tensor) -> bool:
+        graph, budget = self.graph, self.graph.topology.budget
+        is_usual = step.hops == 1 and not step.teleport and not self.returns_weights
+        if budget is None or not is_usual or not can_stream(graph.edges, self.features):
+            return False
+        width = value.size(1) / graph.group.size * sum_dtype(value.dtype).itemsize
+        needed = (NODE_COPIES + INPUT_COPIES) * max(graph.topology.size) * width
+        return needed > min(graph.group.share(budget.free))[0]
 
     def _check(self, count: int) -> None:
         if not 0 <= self.dropout <= 1:
@@ -136,6 +167,8 @@ class Attention(Reduction):
         graph, edges, slope = self.graph, self.graph.edges, float(self.negative_slope)
         value, source, *given = inputs
         target = given[0] if given else source.new_zeros(graph.targets.count, source.size(1))
+        if self.in_files:
+            return self._in_rounds(value, source, target)
         is_streamed = not self.returns_weights and can_stream(edges, self.features)
         is_one_hop = step.hops == 1 and not step.teleport
         is_one_op = isinstance(edges.topology, Shard) or (is_one_hop and self.joins(graph.workers))
@@ -152,6 +185,14 @@ class Attention(Reduction):
 
         # A shard's sources are other ranks' targets, so rows travel between two hops.
         return repeat(hop, value, step.hops, step.teleport)
+
+    def _in_rounds(self, value: Tensor, source: Tensor, target: Tensor) -> Tensor:
+        graph, slope = self.graph, float(self.negative_slope)
+        files = StreamedGraph(graph.topology, self.add_self_loops, self.features, self.fill_value)
+        att, weight = self._parameters()
+        options = (self.dropout, self.key, self.result_dtype(value), self.spills)
+        run = AttentionInRounds(files, graph, slope, *options)
+        return run(value, Keys(source, target, att, slope, None, weight))
 
     def _with_weights(
         self, step: Aggregate, value: Tensor, source: Tensor, target: Tensor, is_streamed: bool

@@ -11,11 +11,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..kernels import dense, memory
-from ..kernels.matrix import sum_dtype
-from ..storage import Budget, blocks_of
-from ..storage.budget import ADVICE
-from ..storage.streamed import put, spill, streams
+from ..kernels import dense
+from ..storage import Budget
+from ..storage.blockwise import Blockwise, Run
 from .rewrites import is_read_later
 from .steps import Linear, RowMap, needed_by
 
@@ -93,9 +91,21 @@ class Blocks:
     reduces: bool = False
     budget: Budget | None = None
     spills: Callable[[str, int], bool] | None = None  # Whether a result of a width goes to a file.
+    deferred: Tensor | None = None  # As in `Blockwise`.
 
     def __call__(self, inputs: Sequence[Tensor], weights: Sequence[Tensor]) -> list[Tensor]:
-        return list(_ByBlocks.apply(self, *inputs, *weights))
+        segment, first_row, spills = self.segment, self.first_row, self.spills
+        is_cast = torch.is_autocast_enabled(inputs[0].device.type)
+
+        def with_last_maps(run: Callable[..., Tensor]) -> Run:
+            own = segment if is_cast else segment.with_last_maps(run)
+            return lambda blocks, row, weights: own.run(blocks, first_row + row, weights)
+
+        runs = with_last_maps(_linear), with_last_maps(_UnreadLinear.apply)
+        plan = Blockwise("recompute=True", *runs, self.size(inputs), self.budget, self.reduces)
+        if spills is not None:
+            plan = replace(plan, spills=lambda at, width: spills(segment.outputs[at], width))
+        return replace(plan, deferred=self.deferred)(inputs, weights)
 
     def size(self, inputs: Sequence[Tensor]) -> int:
         size = BLOCK_ROWS["cpu" if inputs[0].device.type == "cpu" else "cuda"]
@@ -111,73 +121,6 @@ class Blocks:
         # What backward saves, its gradients, and the buffers that files are read into.
         row_bytes = (sum(widths) + 2 * max(widths) + ends) * inputs[0].itemsize
         return max(1, min(size, self.budget.working // max(1, row_bytes)))
-
-    def allocate(self, name: str, count: int, like: Tensor) -> Tensor:
-        shape, budget = (count, *like.shape[1:]), self.budget
-        if budget is not None and not self.reduces:
-            if self.spills is not None and len(shape) == 2 and self.spills(name, shape[1]):
-                return spill(shape, like.dtype, like.device, budget)
-            nbytes = count * like.shape[1:].numel() * like.itemsize
-            budget.require(nbytes, f"{shape[-1]} activations for each node", ADVICE)
-        return memory.empty(shape, like)
-
-
-class _ByBlocks(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, plan: Blocks, *tensors: Tensor) -> tuple[Tensor, ...]:
-        segment = plan.segment
-        inputs, weights = tensors[: len(segment.inputs)], tensors[len(segment.inputs) :]
-        device, size, count = inputs[0].device.type, plan.size(inputs), len(inputs[0])
-        ctx.plan, ctx.size = replace(plan, spills=None), size
-        ctx.autocast = (device, torch.get_autocast_dtype(device), torch.is_autocast_enabled(device))
-        ctx.save_for_backward(*tensors)
-        segment = segment if ctx.autocast[2] else segment.with_last_maps(_linear)
-        count, outs = max(1, -(-count // size)) if plan.reduces else count, list[Tensor]()
-        for blocks in zip(*(blocks_of(x, size) for x in inputs), strict=True):
-            start = blocks[0][0]
-            results = segment.run([x for _, x in blocks], plan.first_row + start, weights)
-            named = zip(segment.outputs, results, strict=True)
-            outs = outs or [plan.allocate(name, count, result) for name, result in named]
-            for out, result in zip(outs, results, strict=True):
-                put(out, start // size if plan.reduces else start, result)
-        return tuple(outs)
-
-    @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        dense.refuse_second_derivative("recompute=True")
-        plan, needs, saved = ctx.plan, ctx.needs_input_grad[1:], ctx.saved_tensors
-        segment = plan.segment
-        segment = segment if ctx.autocast[2] else segment.with_last_maps(_UnreadLinear.apply)
-        count = len(segment.inputs)
-        weights = [
-            x.detach().requires_grad_(needs[at]) for at, x in enumerate(saved[count:], count)
-        ]
-        totals: dict[int, Tensor] = {}
-        for at, x in ((at, x) for at, x in enumerate(saved) if needs[at]):
-            if at >= count:
-                totals[at] = torch.zeros_like(x, dtype=sum_dtype(x.dtype))
-            elif streams(x) and plan.budget is not None:
-                totals[at] = spill(x.shape, x.dtype, x.device, plan.budget)
-            else:
-                totals[at] = memory.empty(x.shape, x)
-        inputs = zip(*(blocks_of(x, ctx.size) for x in saved[:count]), strict=True)
-        seeds = zip(*(blocks_of(x, 1 if plan.reduces else ctx.size) for x in grads), strict=True)
-        for blocks, seed in zip(inputs, seeds, strict=True):
-            start = blocks[0][0]
-            leaves = [x.detach().requires_grad_(needs[at]) for at, (_, x) in enumerate(blocks)]
-            with torch.enable_grad(), torch.autocast(*ctx.autocast):
-                results = segment.run(leaves, plan.first_row + start, weights)
-            ends = [
-                (x, grad) for x, (_, grad) in zip(results, seed, strict=True) if x.requires_grad
-            ]
-            wanted = [[*leaves, *weights][at] for at in totals]
-            found = torch.autograd.grad([x for x, _ in ends], wanted, [grad for _, grad in ends])
-            for (at, total), part in zip(totals.items(), found, strict=True):
-                if at >= count:
-                    total.add_(part)
-                else:
-                    put(total, start, part)
-        return None, *(totals.get(at) for at in range(len(saved)))
 
 
 def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

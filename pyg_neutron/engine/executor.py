@@ -8,6 +8,7 @@ budget, and as a pipeline under a placement.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -24,14 +25,16 @@ from ..tensor.access import is_dropped
 from ..tensor.equality import equal_on_all_ranks
 from ..tensor.parameters import replicate_all
 from ..tensor.rules.local import row_wise
+from ..tensor.rules.streaming import is_large, row_bytes
 from . import modules, reuse, rewrites
 from .blocks import Blocks, Segment, Values, sample_after, sample_of
 from .chain import Chain
 from .inputs import LayerGraph, Operand, refuse_deferred
 from .pipeline import Pending, Task, stages_of, tasks_of, workers_of
+from .pruning import Pruning
 from .schedule import Schedule
 from .spills import Spills
-from .steps import Add, Aggregate, CallModule, Linear, RowMap, Step, needed_by
+from .steps import Add, Aggregate, CallModule, Linear, RowMap, Select, Step, needed_by
 
 MAX_NORMS = 4  # Each batch norm repeats the steps that wait before it, so after this many they run.
 NAME = "DecoupledSequential"
@@ -46,6 +49,7 @@ class Outline(NamedTuple):
     recompute: bool
     training: bool
     result_width: int  # As far as the modules state it.
+    pruning: Pruning | None = None
 
 
 class Executor:
@@ -62,6 +66,7 @@ class Executor:
         self.samples: Values = {}  # Of the values that pending steps read or make.
         self.needed = ["x"]
         self.layer = self.norms = 0
+        self.pruning = None if outline is None else outline.pruning
         self.recompute = outline is not None and outline.recompute
         if outline is not None:
             self._read_context(values["x"], outline)
@@ -72,10 +77,11 @@ class Executor:
         rows = layout_of(x)
         # Activation checkpointing would replay forward only on the ranks that saved something.
         can_pipeline = outline.layers and not _compat.intercepts_saved_tensors()
-        if rows.placement is not None and can_pipeline and rows == rows.rows(rows.total):
-            self.placement, self.schedule = rows.placement, Schedule.of(rows, outline.training)
-        elif rows.budget is not None:
+        if rows.budget is not None:
+            rows = self.pruning.layout(0) if self.pruning else rows
             self.spills = Spills(rows, x.itemsize, outline.result_width)
+        elif rows.placement is not None and can_pipeline and rows == rows.rows(rows.total):
+            self.placement, self.schedule = rows.placement, Schedule.of(rows, outline.training)
 
     @property
     def sees_ahead(self) -> bool:
@@ -89,8 +95,9 @@ class Executor:
         sample = self.samples["x"]
         return sample.new_empty(()).expand(self.rows.total, *sample.shape[1:])
 
-    def add(self, steps: Sequence[Step], is_layer: bool = False) -> None:
-        steps = self._rewritten(steps)
+    def add(self, steps: Sequence[Step], is_layer: bool = False, level: int | None = None) -> None:
+        """With a `level` of the receptive field, only its rows of the result will be read."""
+        steps = self._rewritten(steps, level)
         if steps and steps[-1].output != "x":
             steps[-1] = replace(steps[-1], output="x")
         propagations = [at for at, step in enumerate(steps) if isinstance(step, Aggregate)]
@@ -105,23 +112,33 @@ class Executor:
         self.layer += is_layer and not steps
 
     def result(self) -> Tensor:
-        if not self.pending and self.spills and streams(local_of(self.values["x"])):
-            self._defer(RowMap(torch.clone))
-        self._flush()
-        return self.values.pop("x")
+        """Under a budget, a large one stays in files, and its last steps run when it is read."""
+        is_deferred = False
+        if self.spills and (self.pending or isinstance(self.values["x"], NodeTensor)):
+            rows, x = self._operand("x")
+            is_deferred = is_large(x, rows)
+            if not is_deferred and streams(x):
+                self._defer(RowMap(torch.clone))
+        self._flush(is_deferred=is_deferred)
+        out = self.values.pop("x")
+        return self.pruning.restored(out) if self.pruning else out
 
     def _operand(self, name: str) -> Operand:
-        if self.pending:
+        if any(entry.step.output == name for entry in self.pending):
             return Operand(self.rows, self.samples[name])
         return Operand(*rows_of(self.values[name]))
 
-    def _rewritten(self, steps: Sequence[Step]) -> list[Step]:
+    def _rewritten(self, steps: Sequence[Step], level: int | None) -> list[Step]:
+        pruning = None if level is None else self.pruning
         if any(isinstance(step, Aggregate) and step.hops == 0 for step in steps):
             steps = rewrites.with_hops(steps, 0, 0.0)
         aggregates = [step for step in steps if isinstance(step, Aggregate)]
         for step in aggregates:
-            graph = step.reduction.graph
-            graph.bind(self._operand("x"), self._operand(graph.target) if graph.target else None)
+            graph, source = step.reduction.graph, self._operand("x")
+            target = self._operand(graph.target) if graph.target else None
+            if pruning:  # The layer reads the whole field first, for its degrees.
+                source = source._replace(rows=pruning.rows)
+            graph.bind(source, source if pruning and target else target)
             self._bind(step)
         if aggregates:
             x = rewrites.Input(
@@ -129,8 +146,11 @@ class Executor:
                 is_constant=not self.pending and self._is_constant(aggregates[0]),
                 is_dropped=not self.pending and self._is_dropped(self.values["x"]),
                 is_data=self.layer == 0 and self._can_pipeline(),
+                shrinks=pruning is not None and level is not None and pruning.shrinks(level),
             )
             steps = rewrites.keeping_constant(rewrites.on_narrower_side(steps, x), x)
+        if pruning and level is not None:
+            steps = pruning.rewritten(steps, level)
         if not self.sees_ahead:
             return list(steps)
         return [part for step in steps for part in modules.flattened(step)]
@@ -165,9 +185,14 @@ class Executor:
         values = list(self.values.values())
         if not (self.recompute or self.spills) or not all(map(is_feature_matrix, values)):
             return False
-        return len(set(map(layout_of, values))) == 1
+        return self.pruning is not None or len(set(map(layout_of, values))) == 1
 
     def _add(self, step: Step) -> None:
+        if isinstance(step, Select):
+            return self._select(step)
+        is_map = not isinstance(step, Aggregate)
+        if self.pending and is_map and self._operand(step.inputs[0]).rows != self.rows:
+            self._flush(saved=self.needed)
         if isinstance(step, CallModule) and self.sees_ahead and self._can_defer():
             step = self._as_row_map(step) or step
         if isinstance(step, RowMap) and self._should_wait(step):
@@ -181,11 +206,30 @@ class Executor:
         elif self._joins(step):
             self._defer(step)
         else:
-            # Only a constant sum reads a file by columns, and it saves nothing.
-            is_streamed = step.reduction.is_linear and step.reduction.can_be_kept
-            saved = [name for name in self.needed if name not in step.inputs]
-            self._flush(saved, passing=step.inputs if is_streamed else ())
+            self._make_inputs(step)
             self.values[step.output] = self._propagate(step)
+
+    def _make_inputs(self, step: Aggregate) -> None:
+        """Runs the pending steps, and decides which of its tensors spill."""
+        reduction, x = step.reduction, sample_of(self._operand(step.inputs[0]).sample)
+        takes_files = self._takes_files(step, x)
+        saves_files = takes_files and not reduction.is_linear  # A sum saves nothing.
+        saved = [name for name in self.needed if saves_files or name not in step.inputs]
+        self._flush(saved, passing=step.inputs if takes_files else ())
+        if self.spills is not None and takes_files and not step.is_kept:
+            reduction.spills = self.spills.takes(reduction.graph.targets, x.size(-1), is_saved=True)
+
+    def _takes_files(self, step: Aggregate, x: Tensor) -> bool:
+        return step.reduction.takes_files(step, x)
+
+    def _select(self, step: Select) -> None:
+        assert self.pruning is not None
+        if any(entry.step.output in (*step.inputs, step.output) for entry in self.pending):
+            self._flush(saved=self.needed)
+        self.values[step.output] = out = self.pruning.selected(self.values[step.inputs[0]], step)
+        self.fresh.discard(step.output)
+        if self.pending:
+            self.samples[step.output] = sample_of(local_of(out))
 
     def _should_wait(self, step: RowMap) -> bool:
         if not (self.sees_ahead and self._can_defer()):
@@ -247,8 +291,6 @@ class Executor:
         if step.is_kept:
             out = reuse.reused(step, given[0])
         else:
-            if self.spills is not None and reduction.is_linear and reduction.can_be_kept:
-                reduction.spills = self.spills.takes(given[0].size(-1), is_saved=True)
             out = reduction.run(step, *self._own_rows(step, given, graph))
         return out if graph.group is ALONE else NodeTensor(out, graph.targets, history_of(given[0]))
 
@@ -293,7 +335,9 @@ class Executor:
         is_local = len(tasks) == 1 and isinstance(self.pending[0].step, RowMap)
         return [] if is_local else tasks
 
-    def _flush(self, saved: Sequence[str] = (), passing: Sequence[str] = ()) -> None:
+    def _flush(
+        self, saved: Sequence[str] = (), passing: Sequence[str] = (), is_deferred: bool = False
+    ) -> None:
         """Runs the pending steps.
 
         Under a budget, the results named here may go to files. Backward will read the `saved` ones.
@@ -307,9 +351,14 @@ class Executor:
             results = self._run_pipeline(tasks)
         else:
             segment = Segment([step for step in steps if isinstance(step, RowMap)], made)
-            results = self._run_segment(segment, saved, passing)
+            if is_deferred:
+                results = {"x": self._run_blocks(segment, False, deferred=self.samples["x"])[0]}
+            else:
+                results = self._run_segment(segment, saved, passing)
         for name, out in results.items():
             is_divided = isinstance(first, NodeTensor)
+            if self.spills is not None and name in passing:  # `Spills` has found room for it.
+                self.spills.budget.hold(out, max(self.rows.counts) * row_bytes(out))
             self.values[name] = NodeTensor(out, self.rows, history_of(first)) if is_divided else out
         self.values = {name: self.values[name] for name in self.needed}
         self.pending, self.samples, self.norms, self.fresh = [], {}, 0, set()
@@ -320,7 +369,7 @@ class Executor:
         def spills(name: str, width: int) -> bool:
             if self.spills is None or name not in (*saved, *passing):
                 return False
-            return self.spills.takes(width, is_saved=name in saved)
+            return self.spills.takes(self.rows, width, is_saved=name in saved)
 
         if self.spills or (self.recompute and rewrites.is_worth_recomputing(segment.steps)):
             outs = self._run_blocks(segment, reduces=False, spills=spills)
@@ -338,12 +387,17 @@ class Executor:
         return self._run_blocks(segment, reduces=True)[0]
 
     def _run_blocks(
-        self, segment: Segment, reduces: bool, spills: Callable[[str, int], bool] | None = None
+        self,
+        segment: Segment,
+        reduces: bool,
+        spills: Callable[[str, int], bool] | None = None,
+        deferred: Tensor | None = None,
     ) -> list[Tensor]:
         inputs = [self.values[name] for name in segment.inputs]
         rows = layout_of(inputs[0])
-        blocks = Blocks(segment, rows.own.start, reduces, rows.budget, spills)
-        return blocks([local_of(x) for x in inputs], segment.weights)
+        blocks = Blocks(segment, rows.own.start, reduces, rows.budget, spills, deferred)
+        with Agreement(rows.group, NAME, defer=True) if rows.budget else nullcontext():
+            return blocks([local_of(x) for x in inputs], segment.weights)
 
     def _run_pipeline(self, tasks: list[Task]) -> Values:
         assert self.placement is not None and self.outline is not None

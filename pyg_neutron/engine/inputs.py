@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -17,7 +18,7 @@ from torch_geometric import EdgeIndex
 from .. import kernels
 from ..distributed import ALONE, Layout, collectives
 from ..distributed.agreement import Agreement, close_on_all_ranks
-from ..graph import Edges, read_edges
+from ..graph import Edges, Topology, read_edges
 from ..graph.forms import check_weight, is_matrix
 from ..tensor import NodeTensor, layout_of, local_of
 from ..tensor.equality import equal_on_all_ranks
@@ -73,6 +74,7 @@ def divides_edges(graph: object, *layouts: Layout) -> bool:
     divided = [rows for rows in layouts if rows.group.size > 1]
     if isinstance(graph, DividedGraph):
         return bool(divided)
+    divided = [rows for rows in divided if rows.budget is None]  # Those stream the whole graph.
     return any(rows.row_groups > 1 or rows.positions is not None for rows in divided)
 
 
@@ -100,7 +102,9 @@ class LayerGraph:
         given = [side.rows for side in (x, x_dst) if side and side.rows.group is not ALONE]
         self.layouts = given
         self.group = given[0].group if given else ALONE
-        self.placement = given[0].placement if given and not self.on_all_ranks else None
+        # Under a budget, every rank has the graph's files. Only `Rounds` heeds the placement.
+        is_placed = given and not self.on_all_ranks and given[0].budget is None
+        self.placement = given[0].placement if is_placed else None
         self.workers = self.placement.propagators if self.placement else range(self.group.size)
 
     @cached_property
@@ -136,6 +140,14 @@ class LayerGraph:
             equal_on_all_ranks(self.name, parameters, group, uses=False)
             return edges
         return edges._replace(weight=self.on_edges("edge_weight", weight, parameters))
+
+    def between(self, topology: Topology, sources: Layout, targets: Layout) -> LayerGraph:
+        """A copy for some of its edges, without their weights."""
+        out = copy.copy(self)
+        out.topology, out.sources, out.targets = topology, sources, targets
+        out.edges = Edges(topology, 1, None, "edge_index")
+        topology.count_call()
+        return out
 
     def find_layouts(self, graph: Any) -> None:
         senders, receivers = self._size(graph)

@@ -73,6 +73,17 @@ def batch_norm_of(call: CallModule) -> nn.BatchNorm1d | None:
     return norm if type(norm) is nn.BatchNorm1d and _is_known(call) else None
 
 
+def treats_rows_alone(module: nn.Module) -> bool:
+    """Whether that is known, of the module as it is now."""
+    for call in flattened(CallModule(module)):
+        assert isinstance(call, CallModule)
+        norm, own = batch_norm_of(call), call.module
+        is_listed = type(own) is nn.Dropout or _is_row_wise(own)
+        if uses_batch_statistics(norm) if norm else not (is_listed and _is_known(call)):
+            return False
+    return True
+
+
 def as_row_map(call: CallModule, rows: Layout) -> RowMap | None:
     """If the module is known to treat each row alone."""
     module: Any = call.module

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -10,6 +11,7 @@ import torch
 from torch import Tensor
 
 from ..distributed.routes import Route
+from ..graph.levels import Level
 from ..ops.base import EdgeOp, on_tile
 from ..ops.maximum import Maximum
 from .blocks import sample_of
@@ -48,6 +50,20 @@ class Reduction:
     def bind(self, step: Aggregate) -> None:
         """Reads the graph. All ranks do so together."""
         raise NotImplementedError
+
+    def takes_files(self, step: Aggregate, x: Tensor) -> bool:
+        """Whether its inputs and its result may stay in files. All ranks ask before they `run`."""
+        return False
+
+    @property
+    def adds_loops(self) -> bool:
+        return False
+
+    def on_level(self, level: Level, graph: LayerGraph) -> Reduction:
+        """The same, on a part of the receptive field to which it is bound."""
+        out = copy.copy(self)
+        out.graph = graph
+        return out
 
     def identity(self) -> tuple[object, Hashable]:
         """If it `can_be_kept`: an object that lives as long as its edges do, and its settings."""
@@ -129,14 +145,16 @@ class Extreme(Reduction):
 
     def bind(self, step: Aggregate) -> None:
         assert step.hops == 1 and not step.teleport
-        self.op = Maximum(self.graph.edges, self.is_minimum)
+        self.graph.edges  # noqa: B018
 
     def identity(self) -> tuple[object, Hashable]:
-        return self.op.topology.derive("identity", set), (self.op.end, self.is_minimum)
+        edges = self.graph.edges
+        return edges.topology.derive("identity", set), (edges.end, self.is_minimum)
 
     def run(self, step: Aggregate, *inputs: Tensor) -> Tensor:
         op = Maximum(self.graph.edges, self.is_minimum)
         return self._run_op(op, inputs, self.graph.tiling(inputs[0]))
 
     def stage(self, step: Aggregate, samples: Sequence[Tensor], place: PipelinePlace) -> Propagate:
-        return self._stage(self.op, step, {step.inputs[0]: samples[0]}, place)
+        op = Maximum(self.graph.edges, self.is_minimum)
+        return self._stage(op, step, {step.inputs[0]: samples[0]}, place)

@@ -25,6 +25,7 @@ class Input(NamedTuple):
     is_constant: bool  # Whether its propagation may be kept from step to step.
     is_dropped: bool  # Whether it is known to be new at every step.
     is_data: bool  # Whether propagating it would hand the input features to other ranks.
+    shrinks: bool = False  # Whether its propagation has far fewer rows than it has.
 
 
 def with_hops(steps: Sequence[Step], hops: int, teleport: float) -> list[Step]:
@@ -60,7 +61,7 @@ def on_narrower_side(steps: Sequence[Step], x: Input) -> list[Step]:
     if isinstance(before, Linear) and (before.output,) == aggregate.inputs == (name,):
         movable = len(before.weights) == 1 and _commutes(x.sample, aggregate, takes_float16=True)
         narrows = before.weights[0].size(0) > before.weights[0].size(1) and not x.is_data
-        if movable and (narrows or _goes_first(x, before, aggregate)):
+        if movable and (narrows or x.shrinks or _goes_first(x, before, aggregate)):
             rest, bias = steps[at + 1 :], list[Tensor]()
             if isinstance(after, Add) and after.inputs == (name,):
                 rest, bias = rest[1:], list(after.weights)
@@ -70,7 +71,7 @@ def on_narrower_side(steps: Sequence[Step], x: Input) -> list[Step]:
         weight, *bias = after.weights
         movable = _commutes(x.sample, aggregate, takes_float16=False)
         first = _goes_first(x, replace(after, inputs=aggregate.inputs), aggregate)
-        if movable and weight.size(0) < weight.size(1) and not first:
+        if movable and weight.size(0) < weight.size(1) and not (first or x.shrinks):
             early = replace(after, inputs=aggregate.inputs, weights=(weight,))
             middle = [early, replace(aggregate, inputs=(name,)), *_late_bias(name, bias, x.sample)]
             return [*steps[:at], *middle, *steps[at + 2 :]]

@@ -1,4 +1,4 @@
-"""Which activations of a chain go to scratch files, under a budget.
+"""Which activations of a chain leave the device's memory, under a budget.
 
 Only what lies between a T task and a P task is ever whole. It stays in memory while the budget
 has room for it and for the gradients that are still to come.
@@ -9,30 +9,30 @@ from __future__ import annotations
 import torch
 
 from ..distributed import Layout
-from ..distributed.agreement import Agreement
 
-# The result, that of the step before, the rows that the loss reads, and two gradients.
+# A result in memory, that of the step before, the rows that the loss reads, and two gradients.
 RESULT_COPIES = 4.5
+TILE_BYTES = 128  # For each row, what a P task should have beside its input and its result.
 
 
 class Spills:
     def __init__(self, rows: Layout, itemsize: int, result_width: int) -> None:
-        budget, group = rows.budget, rows.group
-        assert budget is not None
-        self.column = max(rows.counts) * itemsize
-        self.result = self.column * result_width
+        """`rows` are those of the result."""
+        assert rows.budget is not None
+        self.budget, self.itemsize, self.result_width = rows.budget, itemsize, result_width
+        result = max(rows.counts) * itemsize * result_width
+        self.result = 0 if self.budget.is_large(result) else result
         self.spare = int(self.result * (RESULT_COPIES if torch.is_grad_enabled() else 2))
-        with Agreement(group, "DecoupledSequential"):
-            what = "the model's result and its gradients"
-            budget.require_in_all(budget.fixed + self.spare, what, "More ranks divide them")
         # All ranks decide alike, since the number of exchanges depends on it.
-        self.free = min(free for (free,) in group.share(budget.free))
+        self.free = min(free for (free,) in rows.group.share(self.budget.free))
 
-    def takes(self, width: int, is_saved: bool) -> bool:
-        """Whether an activation goes to a file. A saved one lives until backward."""
-        size = self.column * width
+    def takes(self, rows: Layout, width: int, is_saved: bool) -> bool:
+        """Whether an activation spills. A saved one lives until backward."""
+        size = max(rows.counts) * self.itemsize * width
         kept = size if is_saved and torch.is_grad_enabled() else 0
-        if max(4 * size + self.result, kept + self.spare) > self.free:
+        passing = (3 if kept else 2) * size + min(size, TILE_BYTES * rows.total) + self.result
+        may_be_result = is_saved and self.result_width in (0, width) and self.budget.is_large(size)
+        if may_be_result or max(passing, kept + self.spare) > self.free:
             return True
         self.free -= kept
         return False

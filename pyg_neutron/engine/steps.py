@@ -71,7 +71,17 @@ class Aggregate:
     is_kept: bool = False  # Whether its input is constant, so that it runs only once.
 
 
-Step = RowMap | CallModule | Aggregate
+@dataclass(frozen=True)
+class Select:
+    """Of the rows of one level of a receptive field, those of a narrower one."""
+
+    inputs: tuple[str, ...]
+    output: str
+    source_level: int
+    level: int
+
+
+Step = RowMap | CallModule | Aggregate | Select
 
 
 def is_simple_linear(module: object) -> bool:

@@ -149,17 +149,14 @@ class StreamedAttention(WithWeights):
         width = heads * (self.channels if self.by_heads else -(-self.channels // size))
         per_head = heads * self.wide.itemsize * (3 if self.by_heads and not self.dropout else 8)
         edge_bytes = graph.edge_bytes(per_head)
-        hub = topology.derive(
-            "hub", lambda: int(topology.degree(1).max()) if topology.num_edges else 0
-        )
+        hub = topology.largest_degree
         copies = NODE_COPIES + hops - 1 + 2 * (size > 1)
         with Agreement(self.group, "attention"):
             budget.require(
                 copies * max(topology.size) * width * self.wide.itemsize
                 + max(0, hub * edge_bytes - budget.working),
                 f"attention over {self.heads * self.channels} features",
-                "Attention streams its edges, but holds its nodes' features. More ranks divide "
-                "them, and a decoupled model attends only in its last and narrowest layer",
+                "Attention over several hops holds its nodes' features. More ranks divide them",
             )
         return max(1, budget.working // edge_bytes)
 

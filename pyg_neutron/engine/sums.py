@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
@@ -13,6 +14,7 @@ from ..distributed import Layout
 from ..distributed.agreement import Agreement
 from ..distributed.backward import same_backward
 from ..graph import Operator
+from ..graph.levels import Level
 from ..graph.normalization import gcn_operator, mean_operator, sum_operator
 from ..kernels.dense import linear_map
 from ..ops.base import Differentiated, EdgeOp, Tile, all_rows, repeat
@@ -21,7 +23,6 @@ from ..storage import Streamed
 from ..tensor.rules.random import dropout_from, shared_key
 from .blocks import sample_of
 from .chain import Chain
-from .columns import within_budget
 from .inputs import LayerGraph
 from .placed import Blank
 from .reduction import PipelinePlace, Reduction
@@ -29,6 +30,7 @@ from .schedule import Tiling
 from .shards import Shard
 from .stages import Propagate
 from .steps import Aggregate
+from .streamed_sums import StreamedSum
 from .transport import Port, collect, spread
 
 
@@ -78,6 +80,9 @@ class Sum(Reduction):
         self.can_be_kept = not (self.learns_edges or self.edge_dropout)
         self.keys = [shared_key(graph.group) for _ in range(step.hops if self.edge_dropout else 0)]
 
+    def takes_files(self, step: Aggregate, x: Tensor) -> bool:
+        return self.can_be_kept
+
     def _check(self) -> None:
         """A layer with `cached=True` brings the matrix of an earlier call."""
         graph, topology, x = self.graph, self.operator.topology, self.graph.x.sample
@@ -99,6 +104,16 @@ class Sum(Reduction):
                 f"{graph.sources.total} on {x.device}"
             )
         graph.topology = topology
+
+    @property
+    def adds_loops(self) -> bool:
+        return self.operator.diagonal is not None
+
+    def on_level(self, level: Level, graph: LayerGraph) -> Sum:
+        out, key = copy.copy(self), ("level", level.source_level, level.level)
+        out.graph = graph
+        out.operator = self.operator.restricted(key, lambda: level.operator(self.operator))
+        return out
 
     def identity(self) -> tuple[object, Hashable]:
         return self.operator.identity, None
@@ -192,12 +207,12 @@ class DistributedSpmm:
     sources: Layout
     targets: Layout
     wire: torch.dtype | None  # A narrower type for float32 to travel in.
-    is_adjoint: bool = False
+    checks: bool = True  # As in `StreamedSum`.
 
     def t(self) -> DistributedSpmm:
         tiling = self.tiling if self.op.reverse else self.tiling.t()
         return DistributedSpmm(
-            self.op.t(), tiling, self.targets, self.sources, self.wire, is_adjoint=True
+            self.op.t(), tiling, self.targets, self.sources, self.wire, checks=False
         )
 
     def __call__(self, x: Tensor, dtype: torch.dtype, spills: bool) -> Tensor:
@@ -208,14 +223,8 @@ class DistributedSpmm:
         def forward(x: Tensor) -> Tensor:
             if budget is None:
                 return self._run(x, dtype)
-            # The input and the result of a hop, and what else is as large as they are.
-            copies = 2 + bool(self.op.teleport) + (self.op.hops > 1) + (self.tiling.group.size > 1)
-            return within_budget(
-                lambda block: self._run(block, dtype),
-                *(x, dtype, self.sources, self.targets, budget, copies),
-                spills=spills,
-                checks=not self.is_adjoint,
-            )
+            run = StreamedSum(self.op, self.sources, self.targets, budget, self.wire, self.checks)
+            return run(x, dtype, spills)
 
         def backward(grad: Tensor) -> Tensor:
             check()

@@ -13,7 +13,7 @@ from torch import Tensor
 from .. import kernels
 from ..kernels.matrix import Matrix, Product, sum_dtype
 from ..kernels.memory import naming_the_budget, preparing
-from .stored import StoredTopology
+from .stored import StoredTopology, StreamedMatrix
 from .topology import Split, Topology
 
 Rows = tuple[int, int]
@@ -70,6 +70,13 @@ class Operator:
                 self._cache[key] = replace(compute(), topology=None)  # type: ignore[arg-type]
         return replace(self._cache[key], topology=self.topology)
 
+    def restricted(self, key: Hashable, compute: Callable[[], Operator]) -> Operator:
+        """As `derive`, for one on a part of the graph."""
+        if key not in self._cache:
+            with preparing():
+                self._cache[key] = compute()
+        return self._cache[key].using(self.cusparse)
+
     @property
     def identity(self) -> object:
         """An object that all copies of this operator share, and that dies with the last."""
@@ -113,12 +120,10 @@ class Operator:
             halves = ((rows[0], loops), (loops, rows[1]))
             products = [self.product(dtype, split, part, half, prescaled) for half in halves]
             return partial(_in_halves, products, loops - rows[0])
-        streams = self.topology.budget is not None and not self.requires_grad
-        if key not in self._cache and streams and isinstance(self.topology, StoredTopology):
+        if self.topology.budget is not None and not self.requires_grad:
             assert split is None and rows == (0, self.shape[0]) and not prescaled
-            weights = self._weights(dtype)
-            self._cache[key] = self.topology.product(self.end, *weights, cusparse=self.cusparse)
-        elif key not in self._cache:
+            return self.streamed(dtype).multiply
+        if key not in self._cache:
             matrix = self._parts(dtype, split)[part].rows(*rows)
             matrix = matrix._replace(col_scale=None) if prescaled else matrix
             matrix = matrix._replace(diagonal=None) if rows[0] >= loops else matrix
@@ -126,6 +131,14 @@ class Operator:
             self._cache[key] = kernels.product(
                 matrix._replace(low_memory=low_memory, cusparse=self.cusparse)
             )
+        return self._cache[key]
+
+    def streamed(self, dtype: torch.dtype) -> StreamedMatrix:
+        """For a graph under a budget."""
+        assert isinstance(self.topology, StoredTopology)
+        if (key := (self.end, dtype, self.cusparse, "streamed")) not in self._cache:
+            weights = self._weights(dtype)
+            self._cache[key] = StreamedMatrix(self.topology, self.end, weights, self.cusparse)
         return self._cache[key]
 
     def explicit(self) -> Operator:

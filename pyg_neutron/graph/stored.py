@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from functools import cached_property
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property, reduce
 from typing import Any, NamedTuple
 
 import torch
@@ -12,9 +13,8 @@ from torch_geometric import EdgeIndex
 
 from .. import kernels
 from ..kernels import memory
-from ..kernels.cpu.sparse import aligned, tile_width
 from ..kernels.cpu.zeros import used_rows
-from ..kernels.matrix import Matrix, Product
+from ..kernels.matrix import Matrix
 from ..storage import Budget, FileArray, Streamed, scratch
 from ..storage.arrays import ranges, stream
 from ..storage.external import (
@@ -31,9 +31,9 @@ from .graph import Graph
 from .topology import CSR, Topology
 
 CPU = torch.device("cpu")
-NODE_BYTES = 32  # Row pointers, scales and loops. They stay in memory.
+NODE_BYTES = 12  # Scales and loops. They stay in memory.
+COLUMN_BYTES = 12  # The narrowest tile of a P task or, before that, what normalising takes.
 RESIDENT_BYTES = 32  # For each edge, about what a layer that cannot stream holds at its peak.
-PACK_DEGREE = 8  # From here on, an aligned and scaled copy of a tile of columns pays on the CPU.
 
 
 class Chunk(NamedTuple):
@@ -92,17 +92,23 @@ class StoredTopology(Topology):
             return None if order is None else order.mapped().to(self.device)
 
     def pattern(self, end: int) -> CSR:
-        own, other = self._csr, self.files.by_source
-        return own if end or other is None else self.derive("source", lambda: self._mapped(other))
+        own, other = self._csr, self.side(end)
+        is_own = other is self.files.by_target
+        return own if is_own else self.derive("source", lambda: self._mapped(other))
 
     def side(self, end: int) -> Side:
         return self.files.by_target if end else self.files.by_source or self.files.by_target
 
-    def pointers(self, side: Side) -> Tensor:
-        return self.derive(side.rowptr, lambda: side.rowptr.read(0, len(side.rowptr)))
-
     def degree(self, end: int) -> Tensor:
-        return self.pointers(self.side(end)).diff().to(self.device)
+        rowptr, dtype = self.side(end).rowptr, position_dtype(self.num_edges)
+        out = torch.empty(len(rowptr) - 1, dtype=dtype if self.budget else torch.int64)
+        for top, bottom in ranges(len(out), self.step(32)):
+            out[top:bottom] = rowptr.read(top, bottom + 1).diff()
+        return out.to(self.device)
+
+    @cached_property
+    def largest_degree(self) -> int:
+        return int(self.degree(1).max()) if self.num_edges else 0
 
     def step(self, entry_bytes: int) -> int:
         """How many entries a chunk has, if each takes `entry_bytes` while it is worked on."""
@@ -119,20 +125,17 @@ class StoredTopology(Topology):
         within: slice | None = None,
     ) -> Iterator[Chunk]:
         """The CSR in turn, or the rows `within` it, with `extra` arrays that are in its order."""
-        rowptr, device = self.pointers(side), device or self.device
-        low, high = (0, len(rowptr) - 1) if within is None else (within.start, within.stop)
-        rows = self.derive(
-            (side.rowptr, step, low, high), lambda: row_ranges(rowptr[low : high + 1], step)
-        )
+        device, rows = device or self.device, within or slice(0, len(side.rowptr) - 1)
+        key = (side.rowptr, step, rows.start, rows.stop)
         spans = [
-            (low + top, low + bottom, start, min(start + step, stop) if cut_rows else stop)
-            for top, bottom in rows or [(0, 0)] * (within is not None)
-            for first, stop in [(int(rowptr[low + top]), int(rowptr[low + bottom]))]
+            (top, bottom, start, min(start + step, stop) if cut_rows else stop)
+            for top, bottom, first, stop in self.derive(key, lambda: _spans(side, rows, step))
             for start in (range(first, stop, step) if cut_rows else [first])
+            if bottom > top or within is not None
         ]
         blocks = stream([side.col, *extra], [span[2:] for span in spans], device)
         for (top, bottom, start, stop), (col, *rest) in zip(spans, blocks, strict=True):
-            pointers = rowptr[top : bottom + 1].clamp(start, stop).sub_(start)
+            pointers = side.rowptr.read(top, bottom + 1).clamp_(start, stop).sub_(start)
             yield Chunk(top, start, pointers.to(device), col, rest)
 
     def loops(self) -> tuple[Tensor, Tensor]:
@@ -171,43 +174,59 @@ class StoredTopology(Topology):
         sort_rows(pairs, pointers, col, order, step, None)
         return Side(rowptr, col, order)
 
-    def product(self, end: int, *weights: Tensor | None, cusparse: bool = False) -> Product:
-        """The SpMM with a `Matrix`'s four weights. The values are in the edges' own order."""
-        (values, row_scale, col_scale, diagonal), side = weights, self.side(end)
-        extra: list[FileArray] = []
+
+def _spans(side: Side, rows: slice, step: int) -> list[tuple[int, int, int, int]]:
+    """Ranges of rows as in `row_ranges`, each with its entries. There is at least one."""
+    found = []
+    for low, high in ranges(rows.stop - rows.start, step):
+        first = rows.start + low
+        rowptr = side.rowptr.read(first, rows.start + high + 1)
+        for top, bottom in row_ranges(rowptr, step) or [(0, 0)]:
+            found.append((first + top, first + bottom, int(rowptr[top]), int(rowptr[bottom])))
+    return found
+
+
+class StreamedMatrix:
+    """A `Matrix` whose CSR and values stay in files. The values are in the edges' own order."""
+
+    def __init__(
+        self, topology: StoredTopology, end: int, weights: Sequence[Tensor | None], cusparse: bool
+    ) -> None:
+        values, self.row_scale, self.col_scale, self.diagonal = weights
+        self.topology, self.cusparse = weakref.proxy(topology), cusparse
+        self.side, self.extra = topology.side(end), list[FileArray]()
         if values is not None:
-            side, *extra = self.sorted_values(values, end)
-        for scale in (row_scale, col_scale):
-            diagonal = diagonal if diagonal is None or scale is None else diagonal * scale
-        on_cpu = self.device.type == "cpu"
-        step = self.step(3 * (4 + sum(array.row_bytes for array in extra)) + (4 if on_cpu else 92))
-        packs = on_cpu and self.num_edges >= PACK_DEGREE * self.size[1 - end]
+            self.side, *self.extra = topology.sorted_values(values, end)
+        entry_bytes = 3 * (4 + sum(array.row_bytes for array in self.extra))
+        self.step = topology.step(entry_bytes + (4 if topology.device.type == "cpu" else 92))
 
-        def accumulate(x: Tensor, out: Tensor, scale: Tensor | None) -> None:
-            used = used_rows(x) if packs else None
-            for chunk in self.chunks(side, step, *extra):
-                values = chunk.extra[0] if extra else None
-                part = Matrix(chunk.rowptr, chunk.col, values, row_scale, scale, None, chunk.top)
-                rows = out[chunk.top :][: part.num_rows]
-                kernels.product(part._replace(low_memory=True, used=used, cusparse=cusparse))(
-                    x, rows, True
+    def times(
+        self, x: Tensor, is_scaled: bool = False, skips_zeros: bool = False
+    ) -> Callable[[slice, Tensor], None]:
+        """The function that writes some rows of the product. `x` may have its `col_scale`."""
+        scale = None if is_scaled else self.col_scale
+        used = used_rows(x) if skips_zeros and x.numel() else None
+
+        def write(rows: slice, out: Tensor) -> None:
+            if self.diagonal is None:
+                out.zero_()
+            else:
+                factors = [a[rows] for a in (self.diagonal, self.row_scale, scale) if a is not None]
+                kernels.copy_rows(x[rows], out, reduce(torch.mul, factors))
+            for chunk in self.topology.chunks(self.side, self.step, *self.extra, within=rows):
+                values = chunk.extra[0] if self.extra else None
+                part = Matrix(
+                    chunk.rowptr, chunk.col, values, self.row_scale, scale, None, chunk.top
                 )
+                part = part._replace(low_memory=True, used=used, cusparse=self.cusparse)
+                kernels.product(part)(x, out[chunk.top - rows.start :][: part.num_rows], True)
 
-        def multiply(x: Tensor, out: Tensor, adds: bool) -> None:
-            out = out if adds else out.zero_()
-            if out.numel() == 0:
-                return
-            if diagonal is not None:
-                out.addcmul_(x, diagonal[:, None])
-            if not packs:
-                return accumulate(x, out, col_scale)
-            count = tile_width(x.itemsize)
-            buffer = memory.empty((len(x), aligned(min(count, x.size(1)), x.itemsize)), out)
-            for left, right in ranges(x.size(1), count):
-                tile = kernels.copy_rows(x[:, left:right], buffer[:, : right - left], col_scale)
-                accumulate(tile, out[:, left:right], None)
+        return write
 
-        return multiply
+    def multiply(self, x: Tensor, out: Tensor, adds: bool) -> None:
+        assert not adds
+        if out.numel():
+            self.times(x)(slice(0, len(out)), out)
 
 
 def edges_by_target(topology: Topology) -> Iterator[tuple[Tensor, Tensor, Any]]:

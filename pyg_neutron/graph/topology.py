@@ -54,6 +54,8 @@ class Outside(NamedTuple):
     edges: Tensor
     weight: Tensor | None  # The sum of their `edge_weight`.
     of_weights: str | None  # The fingerprint of the `edge_weight` that is left.
+    hops: int = 0
+    distance: Tensor | None = None  # Each node's hops from the chosen ones, if it has no type.
 
 
 class Topology:

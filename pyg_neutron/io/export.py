@@ -18,10 +18,12 @@ from ..data.attributes import ranks_of
 from ..distributed import collectives
 from ..distributed.agreement import Agreement
 from ..storage.atomic import replacing
+from ..storage.streamed import Reader, blocks_of, streams
 from ..tensor import NodeTensor, facts_of, layout_of, local_of
 from ..tensor.access import in_ranges
 
 BLOCK_CELLS = 1 << 19
+BLOCK_ROWS = 1 << 15  # An id takes far more memory than a number.
 _MONTH = "(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]{0,6}"
 # What a spreadsheet takes for a formula, a number, a date or a truth value.
 _REREAD = (
@@ -81,11 +83,12 @@ def write_table(
                 path.parent.mkdir(parents=True, exist_ok=True)
                 file = stack.enter_context(stack.enter_context(replacing(path)).open("wb"))
         columns = {name: in_ranges(x) for name, x in columns.items()}
-        step, writer = max(1, BLOCK_CELLS // width), None
+        step, writer = max(1, min(BLOCK_ROWS, BLOCK_CELLS // width)), None
+        readers = {name: _reader(x, step) for name, x in columns.items()}
         for start in range(0, max(1, count), step):
             rows = slice(start, min(start + step, count))
             names = torch.arange(rows.start, rows.stop) if ids is None else _on_first(ids, rows)
-            values = {name: _on_first(x, rows) for name, x in columns.items()}
+            values = {name: _on_first(x, rows, readers[name]) for name, x in columns.items()}
             with Agreement(group, "write_table"):
                 if group.rank == 0:
                     table = _table(names, values, path.suffix.lower() == ".csv")
@@ -138,14 +141,22 @@ def _check(data: Any, ids: Any, path: Path, columns: dict[str, Any]) -> tuple[in
     return data.num_nodes, width
 
 
-def _on_first(x: Any, rows: slice) -> Any:
-    """These rows of `x`, on rank 0."""
+def _reader(x: Any, step: int) -> Reader | None:
+    own = local_of(x).detach() if isinstance(x, NodeTensor) else None
+    return Reader(block for _, block in blocks_of(own, step)) if streams(own) else None
+
+
+def _on_first(x: Any, rows: slice, reader: Reader | None = None) -> Any:
+    """These rows of `x`, on rank 0. A `reader` has given all before them."""
     if not isinstance(x, NodeTensor):
         return x[rows]
     layout, group = layout_of(x), layout_of(x).group
     bounds = np.clip(layout.bounds, rows.start, rows.stop)
     counts, nobody = np.diff(bounds).tolist(), [0] * group.size
-    own = local_of(x).detach()[max(0, rows.start - layout.own.start) :][: counts[group.rank]]
+    if reader is None:
+        own = local_of(x).detach()[max(0, rows.start - layout.own.start) :][: counts[group.rank]]
+    else:
+        own = reader.take(counts[group.rank])
     if group.size == 1:
         return own
     receive = counts if group.rank == 0 else nobody

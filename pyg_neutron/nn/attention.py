@@ -81,6 +81,11 @@ class TPAttention(TPLayer):
             return None if is_plain else "a changed 'lin_edge'"
         return None
 
+    def _prunes(self, x: Tensor, *arguments: Any) -> bool:
+        """Its own `_obstacle` would give lazy maps the width of this `x`."""
+        has_features = any(argument is not None for argument in arguments[1:])
+        return self.flow == "source_to_target" and not (has_features or TPLayer._obstacle(self, x))
+
     def _initialize(self, source: Tensor, target: Tensor | None, edge_attr: Tensor | None) -> None:
         """Lazy maps draw their values in PyG's order."""
         maps = (self.res, *self._maps(), self.lin_edge)

@@ -69,6 +69,17 @@ class TPLayer(MessagePassing):
     def _reduce(self) -> str | None:
         return _REDUCTIONS.get(type(self.aggr_module))
 
+    @property
+    def _hops(self) -> int:
+        return 1
+
+    def _prunes(self, x: Tensor, *arguments: Any) -> bool:
+        """Whether its steps can run on some targets of a receptive field, for a matrix like `x`."""
+        is_stateless = self._joins_chains and not getattr(self, "cached", False)
+        return (
+            is_stateless and self.flow == "source_to_target" and not self._obstacle(x, *arguments)
+        )
+
     def _lower(self, x: Any, *arguments: Any) -> list[Step]:
         """The steps of a call of `forward`. Only the shape and the type of `x` count."""
         raise NotImplementedError

@@ -49,6 +49,10 @@ class TPSGConv(TPLayer, SGConv, replaces=SGConv):
     _cached_x: Tensor | None
 
     @property
+    def _hops(self) -> int:
+        return self.K
+
+    @property
     def _joins_chains(self) -> bool:  # type: ignore[override]
         return not self.cached
 
@@ -101,6 +105,13 @@ class TPAPPNP(TPLayer, APPNP, replaces=APPNP):
 
     def forward(self, x: Tensor, edge_index: Adj, edge_weight: Tensor | None = None) -> Tensor:
         return self._run(x, edge_index, edge_weight)
+
+    @property
+    def _hops(self) -> int:
+        return self.K
+
+    def _prunes(self, x: Tensor, *arguments: Any) -> bool:
+        return not (self.training and self.dropout > 0) and super()._prunes(x, *arguments)
 
     def _lower(self, x: Tensor, edge_index: Adj, edge_weight: Tensor | None = None) -> list[Step]:
         graph, dropout = self._graph(x, edge_index, edge_weight), max(0, self.dropout)

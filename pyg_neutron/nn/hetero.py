@@ -68,6 +68,9 @@ class TPRGCNConv(TPLayer, RGCNConv, replaces=RGCNConv):
         x = (source, source if target is None else target)
         return self._execute(self._lower(x, edge_index, edge_type), x)
 
+    def _prunes(self, x: Tensor, *arguments: Any) -> bool:
+        return False
+
     def _obstacle(self, x: Any, *arguments: Any) -> str | None:
         if isinstance(arguments[0], Tensor) and arguments[0].layout != torch.strided:
             raise ValueError(f"{type(self).__name__} takes an 'edge_index' or a SparseTensor")

@@ -12,6 +12,7 @@ from torch_geometric.nn import GINConv, GraphConv, SAGEConv
 from torch_geometric.typing import Adj, Size, SparseTensor
 
 from ..engine.inputs import LayerGraph
+from ..engine.modules import treats_rows_alone
 from ..engine.propagator import reduction_for
 from ..engine.steps import Aggregate, CallModule, RowMap, Step, add, linear
 from ..graph.forms import is_matrix
@@ -149,6 +150,10 @@ class TPGINConv(_Neighbours, GINConv, replaces=GINConv):
 
     def _obstacle(self, x: Any, *arguments: Any) -> str | None:
         return self._weight_obstacle(arguments[0]) or super()._obstacle(x)
+
+    def _prunes(self, x: Tensor, *arguments: Any) -> bool:
+        is_known = isinstance(self.nn, torch.nn.Module) and treats_rows_alone(self.nn)
+        return is_known and super()._prunes(x, *arguments)
 
     def _lower(self, x: Any, edge_index: Adj, size: Size = None) -> list[Step]:
         graph = self._unweighted(x, edge_index, size)

@@ -11,7 +11,7 @@ from torch.nn import Module, ModuleList
 from torch.nn.parameter import is_lazy
 
 from ..data import FeatureSlicedData
-from ..data.budgeting import budget_of, with_budget
+from ..data.budgeting import budget_of, laid_out_in_files, with_budget
 from ..data.placing import place
 from ..data.sliced import FeatureSlicedHeteroData
 from ..distributed import Group
@@ -66,8 +66,7 @@ class Plan:
     def place(self, data: Any, *, group: ProcessGroup | None = None) -> Any:
         """The data laid out for this plan. Every rank must call it.
 
-        The plan's budget replaces the data's. Only `"tensor"` streams. `"rows"` and `"grid"`
-        divide the edges.
+        The plan's budget replaces the data's. In memory, `"rows"` and `"grid"` divide the edges.
 
         Args:
             data: A PyG `Data` or `HeteroData`, or a `FeatureSlicedData`.
@@ -76,15 +75,14 @@ class Plan:
         self._check_ranks(group_for(data, group))
         divided = isinstance(data, FeatureSlicedData | FeatureSlicedHeteroData)
         carried = divided and budget_of(data) is not None
-        if self.grid is not None:
-            return place(data, None, row_groups=self.grid[0], group=group)
-        if self.placement is None and self.memory_budget and (self.streams or carried):
-            if not divided:
-                return FeatureSlicedData.from_data(
-                    data, group=group, memory_budget=self.memory_budget
-                )
-            return with_budget(data if carried else place(data, None), self.memory_budget)
-        return place(data, self.placement, group=group)
+        row_groups, is_tensor = self.grid[0] if self.grid else 1, self.strategy == "tensor"
+        if not (self.memory_budget and (self.streams or (carried and is_tensor))):
+            return place(data, self.placement, row_groups=row_groups, group=group)
+        if divided:
+            data = with_budget(data if carried else place(data, None), self.memory_budget)
+        else:
+            data = FeatureSlicedData.from_data(data, group=group, memory_budget=self.memory_budget)
+        return laid_out_in_files(data, self.placement, row_groups)
 
     def _check(self, model: Module, group: Group) -> None:
         """Refuses another model or number of ranks. `parallelize` calls this on every rank."""
@@ -119,8 +117,8 @@ class Plan:
         if not (placement := self.placement):
             return "T by rows, P by columns" if self.world_size > 1 else "T and P"
         if rank in placement.propagators:
-            return "P, holds the graph"
-        return "T, holds the data" if rank in placement.holders else "T"
+            return "P" if self.streams else "P, holds the graph"
+        return "T, holds the data" if rank in placement.holders and not self.streams else "T"
 
     def __repr__(self) -> str:
         time = "" if self.time is None else f": about {self.time:.3g} s an epoch"

@@ -47,6 +47,9 @@ class Pricing(Executor):
         if isinstance(reduction, Sum):
             reduction.can_be_kept = not (reduction.learns_edges or reduction.edge_dropout)
 
+    def _takes_files(self, step: Aggregate, x: Tensor) -> bool:
+        return False
+
     def _is_dropped(self, x: Tensor) -> bool:
         return any(x is dropped() for dropped in self.recorder.dropped)
 
@@ -115,7 +118,9 @@ class Pricing(Executor):
 
         return self.recorder.recomputed(run, *inputs, *segment.weights)
 
-    def _run_blocks(self, segment: Segment, reduces: bool, spills: object = None) -> list[Tensor]:
+    def _run_blocks(
+        self, segment: Segment, reduces: bool, *args: Any, **kwargs: Any
+    ) -> list[Tensor]:
         return self._by_blocks(segment, [self.values[name] for name in segment.inputs])
 
     def _run_pipeline(self, tasks: list[Task]) -> Values:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
 from itertools import chain, product
 from typing import Any, NamedTuple
 
@@ -27,7 +26,7 @@ from .hardware import Hardware, probe
 from .plan import Plan, group_for, outline, size_text, title
 from .recorder import tensors_in
 from .scheduling import schedule
-from .streaming import bytes_read, least_room
+from .streaming import least_room, streamed_loads
 from .workload import Workload, from_sizes, read_workload
 
 STRATEGIES = ("auto", "tensor", "task", "hybrid", "rows", "grid")
@@ -66,8 +65,8 @@ def make_plan(
         strategy: `"tensor"`, `"rows"`, `"grid"`, `"task"` or `"hybrid"`. `"auto"` takes the fastest
             that fits, and never changes the model's result.
         world_size: The number of ranks. By default, the group's.
-        memory_budget: For one rank, as bytes or text like `"2GiB"`. By default, the data's. Only
-            `"tensor"` can stream from files; any other strategy must fit by prediction.
+        memory_budget: For one rank, as bytes or text like `"2GiB"`. By default, the data's. What
+            does not fit in memory streams from files.
         transform_ranks: How many ranks do T tasks. By default, the scheduling model decides.
         hardware: The rates of a rank, as a dict of `dense` (FLOP/s), `memory` and `exchange`
             (bytes/s), or another plan's `hardware`. By default, a probe measures them.
@@ -128,13 +127,9 @@ def make_plan(
         if not choices or (strategy == "auto" and not is_divided):
             placements = _placements(strategy, size, options, schedule(work, rates, size))
             first, *others = (Choice.of(work, rates, size, each) for each in placements)
-            too_large = budget and (carried or not work.steps or first.needs > budget)
-            first = (
-                first.streamed(work, rates, budget)
-                if budget and too_large and not first.placement
-                else first
-            )
             choices = [first, *choices, *others]
+        if budget is not None and not is_divided:
+            choices = _with_streaming(choices, work, rates, budget, carried is not None)
         best, notes = _choose(choices, strategy, budget) if work.steps else (choices[0], [])
         if best.needs > (budget or best.needs) and work.steps:
             raise ValueError(_too_small(best, work, size, budget or 0))
@@ -172,12 +167,29 @@ class Choice(NamedTuple):
         return title(self.placement, self.grid)
 
     def streamed(self, work: Workload, rates: Hardware, budget: int) -> Choice:
-        size = len(self.loads)
-        epoch = Epoch(replace(work, steps=work.streamed), rates, size, None)
-        reading = bytes_read(work, size) / rates.storage
-        loads = tuple(Load(x.busy + reading, min(x.memory, budget), x.sent) for x in epoch.loads)
-        needs = min(self.needs, smallest_budget(least_room(work, size)))
-        return Choice(None, epoch.seconds + reading, loads, needs, self.resident, streams=True)
+        size, placement = len(self.loads), self.placement
+        holders = placement.transform_ranks if placement else size
+        loads = (
+            streamed_loads(work, rates, size, placement, self.grid, budget) if work.steps else ()
+        )
+        needs = min(self.needs, smallest_budget(least_room(work, holders)))
+        busy = [load.busy for load in loads or self.loads]
+        seconds = busy[0] + busy[-1] if placement else max(busy)  # T and P ranks take turns.
+        return self._replace(seconds=seconds, loads=loads or self.loads, needs=needs, streams=True)
+
+
+def _with_streaming(
+    choices: list[Choice], work: Workload, rates: Hardware, budget: int, carried: bool
+) -> list[Choice]:
+    """`tensor` streams if the data does or if it must, and another only if none fits in memory."""
+    first = choices[0]
+    if first.placement is None and first.grid is None:
+        must = carried or not work.steps or first.needs > budget
+        return [first.streamed(work, rates, budget) if must else first, *choices[1:]]
+    is_approximate = first.placement is not None and first.placement.approximate_subgraphs
+    if is_approximate or not work.steps or any(choice.needs <= budget for choice in choices):
+        return choices
+    return [choice.streamed(work, rates, budget) for choice in choices]
 
 
 def _row_groups(strategy: str, size: int, options: dict[str, Any], grid: Any) -> list[int]:
@@ -268,7 +280,7 @@ def _choose(choices: list[Choice], strategy: str, budget: int | None) -> tuple[C
     if best.streams:
         notes.append(
             f"It streams from files within {format_bytes(budget or 0)} for a rank, so the time is "
-            f"a lower bound. In memory it would need {format_bytes(best.resident)}."
+            f"rough. In memory it would need {format_bytes(best.resident)}."
         )
     elif budget is not None:
         notes.append(f"It fits in memory, in the budget of {format_bytes(budget)} for a rank.")

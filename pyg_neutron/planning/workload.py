@@ -46,7 +46,7 @@ class Workload:
     placed: Callable[[Placement], list[Record]] | None = None  # If a pipeline makes them differ.
     streamed: list[Record] = field(default_factory=list)  # The steps under a budget.
     forward: int = 0  # How many of those come before backward.
-    result: int = 0  # Bytes, if that is all that a budget cannot stream.
+    result: int = 0  # The result's bytes, if a budget can stream all activations.
     labels: int = 0  # Bytes of `features` that a budget does not stream.
     features: int = 0  # Bytes of the data that are divided by rows. The steps count them.
     graph: int = 0  # Bytes of the graph in the form it was given. The steps do not.
@@ -130,7 +130,7 @@ def _record(work: Workload, model: Any, data: Any, call: Any, recorder: Recorder
         loss, work.forward = _loss(outs[0], share, recorder), len(recorder.steps)
         loss.backward()
     tasks = [step.sparse for step in recorder.steps if step.sparse]
-    streams = all(task.is_sum and task.relations == 1 for task in tasks) and not recorder.own_code
+    streams = all(map(_streams, tasks)) and not recorder.own_code
     if isinstance(model, DecoupledSequential) and tasks and streams:
         work.result = outs[0].nbytes
     held = [p for p in model.parameters() if not is_lazy(p)]
@@ -149,6 +149,13 @@ def _record(work: Workload, model: Any, data: Any, call: Any, recorder: Recorder
         work.notes.append(f"The messages of {layers} are priced only roughly.")
     work.suits_division = not (recorder.own_code or rows) and all(map(_suits_division, tasks))
     return steps
+
+
+def _streams(task: Sparse) -> bool:
+    """Whether its input and its result can stay in files."""
+    if task.heads:
+        return task.hops == 1 and not (task.is_reversed or task.returns_weights)
+    return task.is_sum and task.relations == 1
 
 
 def _suits_division(task: Sparse) -> bool:

@@ -7,6 +7,7 @@ is all that the process then holds: the rest is page cache, which the system tak
 from __future__ import annotations
 
 import copy
+import errno
 import math
 import mmap
 import os
@@ -19,6 +20,8 @@ from typing import IO, Any
 
 import torch
 from torch import Tensor
+
+from . import host
 
 Range = tuple[int, int]
 TILE = 16  # Columns that lie together in a `Tiled` array.
@@ -38,8 +41,8 @@ def raw(x: Tensor) -> memoryview:
 class OpenFile:
     """Stays readable after its name is removed, and is closed with its last array."""
 
-    def __init__(self, file: IO[bytes]) -> None:
-        self.descriptor, self.name = file.fileno(), file.name
+    def __init__(self, file: IO[bytes], name: str | None = None) -> None:
+        self.descriptor, self.name = file.fileno(), name or file.name
         weakref.finalize(self, file.close)
 
 
@@ -78,7 +81,12 @@ class FileArray:
         block = block.to("cpu", self.dtype).resolve_conj().resolve_neg().contiguous()
         rest, at = raw(block), self._at(start)
         while rest:
-            count = os.pwrite(self.file.descriptor, rest[: 1 << 30], at)
+            try:
+                count = os.pwrite(self.file.descriptor, rest[: 1 << 30], at)
+            except OSError as error:
+                if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+                    raise
+                raise OSError(error.errno, f"{error.strerror}, for {self.file.name}") from None
             rest, at = rest[count:], at + count
 
     def append(self, block: Tensor) -> None:
@@ -101,42 +109,60 @@ class FileArray:
 
 def scratch(shape: Sequence[int], dtype: torch.dtype, folder: Any = None) -> FileArray:
     """An array of zeros in a file without a name, which even a kill does not leave behind."""
-    file = OpenFile(tempfile.TemporaryFile(buffering=0, dir=folder))  # noqa: SIM115
+    name = f"a scratch file in '{folder or tempfile.gettempdir()}'"
+    name += "" if folder else " (TMPDIR chooses that folder)"
+    file = OpenFile(tempfile.TemporaryFile(buffering=0, dir=folder), name)  # noqa: SIM115
     array = FileArray(file, shape, dtype)
     os.ftruncate(file.descriptor, array.nbytes)
     return array
 
 
 class Tiled:
-    """A scratch matrix of which a block of rows and a block of columns are both cheap."""
+    """A scratch matrix of which a block of rows and a block of columns are both cheap.
 
-    def __init__(self, shape: Sequence[int], dtype: torch.dtype) -> None:
-        self.shape, self.dtype, count = tuple(shape), dtype, shape[0]
-        starts = range(0, shape[1], TILE)
+    For a GPU it lies in the host's memory while that has room, and otherwise in a file.
+    """
+
+    def __init__(self, shape: Sequence[int], dtype: torch.dtype, device: Any = None) -> None:
+        self.shape, self.dtype, self.first = tuple(shape), dtype, 0
+        count, starts = shape[0], range(0, shape[1], TILE)
+        self.tiles: dict[int, FileArray | host.HostArray]
+        is_gpu = device is not None and device.type != "cpu"
+        self.is_pinned = is_gpu and host.has_room(len(starts), (count, TILE), dtype)
+        if self.is_pinned:
+            self.tiles = {at: host.HostArray((count, TILE), dtype, device) for at in starts}
+            return
         whole = scratch((count * len(starts), TILE), dtype)
         self.tiles = {at: whole.rows(at // TILE * count, (at // TILE + 1) * count) for at in starts}
 
+    def columns(self, span: slice) -> Tiled:
+        part = copy.copy(self)
+        part.shape, part.first = (self.shape[0], span.stop - span.start), self.first + span.start
+        return part
+
     def _pieces(
         self, start: int, block: Tensor, first: int
-    ) -> Iterator[tuple[FileArray, Range, slice, Tensor]]:
+    ) -> Iterator[tuple[Any, Range, slice, Tensor]]:
         """For each part of `block`: its tile, its rows and its columns there, and the part."""
-        for at, tile in self.tiles.items():
-            left, right = max(at, first), min(at + TILE, first + block.size(1))
-            for top, bottom in ranges(len(block), PIECE) if left < right else []:
-                part = block[top:bottom, left - first : right - first]
-                yield tile, (start + top, start + bottom), slice(left - at, right - at), part
+        first, step = first + self.first, max(1, len(block)) if self.is_pinned else PIECE
+        for top, bottom in ranges(len(block), step):
+            for at, tile in self.tiles.items():
+                left, right = max(at, first), min(at + TILE, first + block.size(1))
+                if left < right:
+                    part = block[top:bottom, left - first : right - first]
+                    yield tile, (start + top, start + bottom), slice(left - at, right - at), part
 
     def read(self, start: int, stop: int, out: Tensor, first: int = 0) -> Tensor:
         """Fills `out` from column `first` on."""
         for tile, rows, columns, part in self._pieces(start, out, first):
-            part.copy_(tile.read(*rows)[:, columns])
+            part.copy_(tile.read(*rows).to(out.device, non_blocking=self.is_pinned)[:, columns])
         return out
 
     def write(self, start: int, block: Tensor, first: int = 0) -> None:
         for tile, rows, columns, part in self._pieces(start, block, first):
             if part.size(1) < TILE:
                 piece = tile.read(*rows)
-                piece[:, columns] = part
+                piece[:, columns] = part.cpu()
                 part = piece
             tile.write(rows[0], part)
 
@@ -149,15 +175,11 @@ def stream(
         return
     link, largest = _FileLink(device), max(stop - start for start, stop in parts)
     with torch.inference_mode(False):
-        buffers = [
-            [link.buffer((largest, *a.shape[1:]), a.dtype) for a in arrays] for _ in parts[:2]
-        ]
+        buffers = [[link.buffer(a, largest) for a in arrays] for _ in parts[:2]]
 
     def load(at: int) -> Any:
-        start, stop = parts[at]
         link.wait_until_free(at % 2)
-        pairs = zip(arrays, buffers[at % 2], strict=True)
-        return link.send([a.read(start, stop, out[: stop - start]) for a, out in pairs])
+        return link.send(arrays, buffers[at % 2], *parts[at])
 
     with ThreadPoolExecutor(1, "pyg_neutron-prefetch") as reader:
         ready = load(0)
@@ -182,21 +204,32 @@ class _FileLink:
         self.copies = _copy_stream(device) if device.type == "cuda" else None
         self.used: dict[int, Any] = {}
 
-    def buffer(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-        return torch.empty(shape, dtype=dtype, pin_memory=self.copies is not None)
+    def buffer(self, array: FileArray | Tiled, count: int) -> Tensor | None:
+        if isinstance(array, Tiled) and array.is_pinned:
+            return None
+        is_pinned = self.copies is not None
+        return torch.empty((count, *array.shape[1:]), dtype=array.dtype, pin_memory=is_pinned)
 
     def wait_until_free(self, slot: int) -> None:
         """Waiting for the work, not just the copy, keeps the host from piling up blocks."""
         if slot in self.used:
             self.used.pop(slot).synchronize()
 
-    def send(self, blocks: list[Tensor]) -> tuple[list[Tensor], Any]:
+    def send(
+        self, arrays: Sequence[Any], buffers: Sequence[Tensor | None], start: int, stop: int
+    ) -> tuple[list[Tensor], Any]:
+        def read(array: Any, out: Tensor | None) -> Tensor:
+            if out is None:
+                shape = (stop - start, *array.shape[1:])
+                out = torch.empty(shape, dtype=array.dtype, device=self.device)
+            block = array.read(start, stop, out[: stop - start])
+            return block.to(self.device, non_blocking=self.copies is not None)
+
         if self.copies is None:
-            return [block.to(self.device) for block in blocks], None
+            return list(map(read, arrays, buffers)), None
         # A new thread's GPU is the first one, on which leaving the stream would open a context.
         with torch.cuda.device(self.device), torch.cuda.stream(self.copies):
-            moved = [block.to(self.device, non_blocking=True) for block in blocks]
-            return moved, self.copies.record_event()
+            return list(map(read, arrays, buffers)), self.copies.record_event()
 
     def receive(self, blocks: list[Tensor], arrived: Any) -> list[Tensor]:
         if arrived is not None:

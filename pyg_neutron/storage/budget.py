@@ -95,6 +95,10 @@ class Budget:
     def free(self) -> int:
         return self.room - self.taken
 
+    def is_large(self, nbytes: int) -> bool:
+        """Whether a result should stay out of memory, as the loss would copy it several times."""
+        return 9 * nbytes > self.room - self.fixed
+
     def hold(self, x: Tensor, nbytes: int | None = None) -> bool:
         """Counts `x` for as long as its memory lives. Says whether that is new."""
         if type(x) not in (Tensor, torch.nn.Parameter) or x.layout != torch.strided:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..kernels import dense
 from ..kernels.matrix import sum_dtype
-from .arrays import Tiled
+from .arrays import FileArray
 from .streamed import BY_BLOCKS, Streamed, aten, blocks_of, put, spill, streams
 
 
@@ -80,9 +80,9 @@ def _index(x: Any, indices: Sequence[Any]) -> Tensor | None:
 
 def _add(a: Any, b: Any, **alpha: Any) -> Tensor | None:
     """Autograd adds the gradients of an activation that was used twice."""
-    if alpha or not (streams(a) and streams(b) and isinstance(a.source.array, Tiled)):
+    if alpha or not (streams(a) and streams(b)) or isinstance(a.source.array, FileArray):
         return None
-    if (a.shape, a.dtype) != (b.shape, b.dtype):
+    if (a.shape, a.dtype) != (b.shape, b.dtype) or a.dim() != 2:
         return None
     out = spill(a.shape, a.dtype, a.device, a.source.budget)
     step = a.source.budget.rows(a.size(1) * a.itemsize, 6, a.device)
@@ -91,7 +91,19 @@ def _add(a: Any, b: Any, **alpha: Any) -> Tensor | None:
     return out
 
 
+def _sum(x: Any, dims: Any = None, keepdim: bool = False, **dtype: Any) -> Tensor | None:
+    if not streams(x) or x.itemsize < 4 or (dims and not {0, -x.dim()} & set(dims)):
+        return None
+    total = None
+    for _, block in x.source.blocks():
+        part = block.sum(dims, keepdim, **dtype)
+        total = part if total is None else total + part
+    return total
+
+
 BY_BLOCKS |= {
+    aten.sum.default: _sum,
+    aten.sum.dim_IntList: _sum,
     aten._to_copy.default: _convert,
     aten.clone.default: _convert,
     aten.view.default: _view,

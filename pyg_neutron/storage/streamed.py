@@ -1,4 +1,4 @@
-"""`Streamed`: a tensor that stays in a file.
+"""`Streamed`: a tensor that stays in a file, or is computed from such whenever it is read.
 
 A matrix product, a conversion or a choice of rows passes it through memory in blocks. Any other
 operation reads all of it, if the budget has room. After an edit or a view it stays in memory.
@@ -28,11 +28,38 @@ BY_BLOCKS: dict[Any, Callable[..., Tensor | None]] = {}
 BlockMap = Callable[[Tensor, int], Tensor]  # Takes a block and its first row.
 
 
+class Reader:
+    """Gives the rows of some blocks, of which there is at least one, in other portions."""
+
+    def __init__(self, blocks: Iterator[Tensor]) -> None:
+        self._blocks, self._rest = blocks, next(blocks)
+
+    def take(self, count: int) -> Tensor:
+        """Use them before the next."""
+        while count and not len(self._rest):
+            self._rest = next(self._blocks)
+        if count <= len(self._rest):
+            out, self._rest = self._rest[:count], self._rest[count:]
+            return out
+        out, at = self._rest.new_empty(count, *self._rest.shape[1:]), 0
+        while at < count:
+            part = self.take(min(count - at, len(self._rest) or 1))
+            out[at : (at := at + len(part))] = part
+        return out
+
+
+@dataclass(eq=False)
+class Computed:
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    blocks: Callable[[int], Iterator[Tensor]]  # At least one, each of at most so many rows.
+
+
 @dataclass(eq=False)
 class Source:
     """What a `Streamed` shares with its aliases."""
 
-    array: FileArray | Tiled
+    array: FileArray | Tiled | Computed
     budget: Budget
     shape: tuple[int, ...]
     dtype: torch.dtype
@@ -44,9 +71,12 @@ class Source:
         itemsize = max(self.dtype.itemsize, self.array.dtype.itemsize)
         step = step or self.budget.rows(math.prod(self.shape[1:]) * itemsize, 5, self.device)
         parts = ranges(self.shape[0], step)
-        for (start, _), (block,) in zip(
-            parts, stream([self.array], parts, self.device), strict=True
-        ):
+        if isinstance(self.array, Computed):
+            reader = Reader(self.array.blocks(step))
+            found = ([reader.take(stop - start).to(self.device)] for start, stop in parts)
+        else:
+            found = stream([self.array], parts, self.device)  # type: ignore[assignment]
+        for (start, _), (block,) in zip(parts, found, strict=True):
             for convert in self.maps:
                 block = convert(block, start)
             yield start, block
@@ -94,7 +124,9 @@ class Streamed(Tensor):
         pass
 
     @classmethod
-    def of(cls, array: FileArray | Tiled, budget: Budget, device: torch.device) -> Streamed:
+    def of(
+        cls, array: FileArray | Tiled | Computed, budget: Budget, device: torch.device
+    ) -> Streamed:
         return cls(Source(array, budget, array.shape, array.dtype, device))
 
     def mapped(self, convert: BlockMap, **changes: Any) -> Streamed:
@@ -169,27 +201,39 @@ def blocks_of(x: Any, step: int) -> Iterator[tuple[int, Tensor]]:
 def put(out: Any, start: int, block: Tensor, first: int = 0) -> None:
     """Writes a block, from column `first` on, to a tensor in memory or to a `spill`."""
     if isinstance(out, Streamed):
-        out.source.array.write(start, block, first)  # type: ignore[call-arg]
+        out.source.array.write(start, block, first)  # type: ignore[call-arg, union-attr]
     else:
         place = out[start : start + len(block)]
         (place if out.dim() == 1 else place[:, first : first + block.size(1)]).copy_(block)
 
 
-def columns_of(x: Any, start: int, stop: int) -> Tensor:
-    if not streams(x):
-        return (x.whole("slice") if isinstance(x, Streamed) else x)[:, start:stop]
-    source, shape = x.source, (len(x), stop - start)
-    out = memory.empty(shape, torch.empty(0, dtype=x.dtype, device=x.device))
-    if isinstance(source.array, Tiled) and not source.maps:
-        return source.array.read(0, len(x), out, start)
-    for row, block in source.blocks():
-        put(out, row, block[:, start:stop])
+def _is_tiled(x: Any) -> bool:
+    return streams(x) and isinstance(x.source.array, Tiled) and not x.source.maps
+
+
+def column_blocks(x: Any, span: slice, step: int) -> Iterator[Tensor]:
+    """As `blocks_of`, for some columns."""
+    if not _is_tiled(x):
+        whole_rows = x.source.blocks() if streams(x) else blocks_of(x, step)
+        reader = Reader(block[:, span] for _, block in whole_rows)
+        return (reader.take(stop - start) for start, stop in ranges(len(x), step))
+    found = stream([x.source.array.columns(span)], ranges(len(x), step), x.device)
+    return (block for (block,) in found)
+
+
+def by_columns(x: Any) -> Tensor:
+    """`x` in a form whose columns can be read without the others."""
+    if not streams(x) or _is_tiled(x):
+        return x
+    out = spill(x.shape, x.dtype, x.device, x.source.budget)
+    for start, block in x.source.blocks():
+        put(out, start, block)
     return out
 
 
 def spill(shape: Sequence[int], dtype: torch.dtype, device: torch.device, budget: Budget) -> Tensor:
-    """A matrix in a scratch file, for `put` to fill."""
-    return Streamed.of(Tiled(shape, dtype), budget, device)
+    """A scratch matrix, for `put` to fill."""
+    return Streamed.of(Tiled(shape, dtype, device), budget, device)
 
 
 def stowed(x: Tensor, budget: Budget) -> Streamed:

@@ -24,6 +24,7 @@ from ..distributed.layout import Layout
 from ..distributed.ledger import Changing
 from ..kernels.eager import eager
 from ..kernels.memory import are_aliases
+from ..storage.streamed import streams
 
 
 class NodeTensor(Tensor):
@@ -74,7 +75,9 @@ class NodeTensor(Tensor):
     def full(self) -> Tensor:
         """A plain copy of the whole tensor. Differentiable. Every rank must call it."""
         whole = self._gather("full")
-        return whole.clone() if self._rows.group.size == 1 else whole
+        if self._rows.group.size > 1:
+            return whole
+        return torch.cat([whole]) if streams(whole) else whole.clone()
 
     def _gather(self, name: str) -> Tensor:
         with Agreement(self._rows.group, name) as agreement:

@@ -242,7 +242,7 @@ def test_constant_features_are_propagated_once_until_something_changes():
         model.zero_grad(), convs.zero_grad()
         graph = (data.edge_index, data.edge_weight)
         expected = step(lambda x, *_: convs[1](convs[0](x, *graph), *graph), data)
-        with mock.patch.object(sums, "within_budget", wraps=sums.within_budget) as spy:
+        with mock.patch.object(sums, "StreamedSum", wraps=sums.StreamedSum) as spy:
             assert_same(step(model, ours, "edge_weight"), expected)
         assert_same_gradients(model, convs)
         return spy.call_count

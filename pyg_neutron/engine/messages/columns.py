@@ -43,7 +43,7 @@ def suits_columns(tile: EdgeTile, results: Sequence[Expression]) -> bool:
 
 
 def _workers(tile: EdgeTile) -> range:
-    placement = tile.sources.placement
+    placement = None if tile.sources.budget else tile.sources.placement
     return placement.propagators if placement else range(tile.group.size)
 
 

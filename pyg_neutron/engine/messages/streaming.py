@@ -35,10 +35,7 @@ class StreamedEdges:
 
     @property
     def bounds(self) -> Tensor:
-        return self._pointers()[self.targets.start : self.targets.stop + 1]
-
-    def _pointers(self) -> Tensor:
-        return self.topology.pointers(self.topology.side(1))
+        return self.topology.side(1).rowptr.read(self.targets.start, self.targets.stop + 1)
 
     def run(
         self,
@@ -73,7 +70,7 @@ class StreamedEdges:
         # A part's targets are no more than its edges. Each has results, sums and their gradients.
         row_bytes = program.target_bytes + program.result_bytes
         needed += 3 * count * program.result_bytes
-        hub = int(self._pointers().diff().max())
+        hub = self.topology.largest_degree
         needed += max(0, hub * edge_bytes - budget.working)
         self._require(needed, f"the message of {self.name}", ADVICE)
         degree = max(1, self.topology.num_edges // max(1, self.topology.size[1]))

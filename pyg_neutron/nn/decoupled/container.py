@@ -8,14 +8,18 @@ from typing import Any
 
 from torch import Tensor
 from torch.nn import Module, Sequential
+from torch_geometric.nn import MessagePassing
 from torch_geometric.typing import Adj
 
 from ..._compat import has_hooks
 from ...distributed import notes
 from ...engine.executor import Executor, Outline
+from ...engine.modules import treats_rows_alone
+from ...engine.pruning import Pruning, field_of
 from ...engine.rewrites import with_hops
 from ...engine.steps import CallModule, Step
 from ...kernels.eager import eager
+from ..attention import TPAttention
 from ..base import SWAPS, TPLayer, swap_layers
 from .chain import REORDERED, check_reorderable, read_chain
 
@@ -95,20 +99,50 @@ class DecoupledSequential(Module):
                 "DecoupledSequential has no propagation that uses 'edge_weight'", stacklevel=2
             )
         layers = sum(link.arity > 1 for link in self._links)
-        outline = Outline(layers, self.reorder, self.recompute, self.training, _last_width(self))
-        executor = self._executor({"x": x}, outline)
+        levels = self._levels(x, edge_index, edge_weight, last)
+        pruning = Pruning.of(x, edge_index) if levels else None
+        facts = (layers, self.reorder, self.recompute, self.training, _last_width(self))
+        executor = self._executor({"x": x}, Outline(*facts, pruning))
         for at, link in enumerate(self._links):
             module, graph = self[at], (edge_index, edge_weight)[: link.arity - 1]
+            level = levels.get(at) if pruning else None
+            joins = executor.sees_ahead or level is not None
             if graph and self.reorder:
                 steps = self._decoupled(module, executor.peek(), graph, is_last=at == last)
-            elif graph and executor.sees_ahead and _lowers(module, executor.peek(), graph):
+            elif graph and joins and _lowers(module, executor.peek(), graph):
                 steps = module._lower(executor.peek(), *graph)
             else:
                 steps = [CallModule(module, arguments=graph)]
             if graph and not any(getattr(step, "module", None) is module for step in steps):
                 notes.note(notes.FUSED, "its graph layers run as one chain")
-            executor.add(steps, is_layer=bool(graph))
+            executor.add(steps, bool(graph), level)
         return executor.result()
+
+    def _levels(
+        self, x: Tensor, graph: Adj, weight: Tensor | None, last: int | None
+    ) -> dict[int, int]:
+        """On a receptive field, the hops after each of the last modules that can be pruned."""
+        if (field := field_of(graph)) is None:
+            return {}
+        levels: dict[int, int] = {}
+        depth, prunes = 0, weight is None or not weight.requires_grad
+        for at in reversed(range(len(self))):
+            module, arguments = self[at], (graph, weight)[: self._links[at].arity - 1]
+            hops = _hops(module) if arguments else 0
+            if arguments and self.reorder:
+                hops = self.hops if at == last else 0
+                is_one = hops <= 1 and not self.teleport
+                prunes = prunes and (is_one or not isinstance(module, TPAttention))
+            prunes = prunes and _prunes(module, x, arguments)
+            levels.update({at: depth} if prunes else {})
+            depth += hops
+        assert field.outside is not None
+        if depth > field.outside.hops:
+            raise ValueError(
+                f"This model propagates {depth} times, but the receptive field was taken for "
+                f"{field.outside.hops}. Call receptive_field with num_hops={depth}"
+            )
+        return levels
 
     def _decoupled(self, conv: Any, x: Tensor, graph: tuple[Any, ...], is_last: bool) -> list[Step]:
         """The last layer takes all hops. The others keep only their T tasks."""
@@ -126,6 +160,19 @@ def _lowers(module: Module, x: object, graph: tuple[Any, ...]) -> bool:
     if type(module) not in SWAPS.values() or not isinstance(module, TPLayer) or has_hooks(module):
         return False
     return module._joins_chains and isinstance(x, Tensor) and not module._obstacle(x, *graph)
+
+
+def _hops(module: Module) -> int:
+    """Of a module that takes the graph. Another layer than ours may take more."""
+    return module._hops if isinstance(module, TPLayer) else int(isinstance(module, MessagePassing))
+
+
+def _prunes(module: Module, x: Tensor, graph: tuple[Any, ...]) -> bool:
+    if not graph:
+        return treats_rows_alone(module)
+    if type(module) not in SWAPS.values() or not isinstance(module, TPLayer):
+        return False
+    return not any(map(has_hooks, module.modules())) and module._prunes(x, *graph)
 
 
 def _last_width(container: Module) -> int:

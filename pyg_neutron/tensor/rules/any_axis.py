@@ -23,6 +23,7 @@ from .gathering import gathered_view, whole_of
 from .local import localize
 from .reductions import warn_if_partial
 from .shapes import whole_meta
+from .streaming import by_blocks, must_stream
 
 _VIEWS = {
     Tensor.T.__get__,  # type: ignore[attr-defined]
@@ -74,7 +75,11 @@ def _run(call: Call, found: axes.RowWise, lead: Tensor) -> Any:
     history = call.mapped(divided_rows).history()
     has_ids = any(x.dtype in _IDS for x in by_rows)  # These may be bad.
     with Agreement(rows.group, call.name, defer=True) if has_ids else nullcontext():
-        result = found.run(call.mapped(lambda x: own.get(id(x), x)), rows.count)
+        local, result = call.mapped(lambda x: own.get(id(x), x)), None
+        on_rows = [own[at] for at in found.axes if at in own]
+        if must_stream(on_rows, rows) and found.result_axis and not any(found.axes.values()):
+            result = by_blocks(found.run, local, on_rows, rows)
+        result = found.run(local, rows.count) if result is None else result
     if call.in_place:
         source._written(history)
         if isinstance(lead, NodeView):

@@ -6,6 +6,7 @@ tensor moves only the rows that it names.
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,8 @@ from ...distributed import collectives
 from ...distributed.agreement import Agreement, hash_of
 from ...distributed.layout import Layout, RowIds
 from ...kernels import readings
-from ...kernels.dense import take_rows
+from ...storage.selection import taken
+from ...storage.streamed import streams
 from ..equality import equal_on_all_ranks, same_mask
 from ..node_tensor import NodeTensor
 from .call import Call, rule
@@ -24,6 +26,7 @@ from .gathering import gathered, whole_of
 from .local import locally, wrap
 from .lookups import fetch, look_up, stays_divided
 from .rowwise import spares_rows
+from .streaming import is_large
 
 ALL = slice(None)
 
@@ -122,7 +125,9 @@ def _select(x: NodeTensor, index: Any) -> NodeTensor | None:
         return None
     own, rows = found
     if isinstance(own, Tensor) and own.dtype != torch.bool:
-        return NodeTensor(take_rows(x._local, own), rows, x._history)
+        own = taken(x._local, own, is_large(x._local, replace(rows, budget=x._rows.budget)))
+        rows = replace(rows, budget=x._rows.budget) if streams(own) else rows
+        return NodeTensor(own, rows, x._history)
     return wrap(x._local[own], x, rows, x._history)
 
 

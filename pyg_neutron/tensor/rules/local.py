@@ -15,8 +15,9 @@ from ...distributed.layout import Layout
 from ..equality import equal_on_all_ranks
 from ..node_tensor import NodeTensor
 from ..parameters import replicate_all
-from .call import Call, map_tensors
+from .call import Call, leaves, map_tensors
 from .gathering import whole_of
+from .streaming import by_blocks, must_stream
 
 
 def localize(call: Call, by_rows: Sequence[Tensor]) -> tuple[Call, Layout] | None:
@@ -50,6 +51,12 @@ def localize(call: Call, by_rows: Sequence[Tensor]) -> tuple[Call, Layout] | Non
     return call.mapped(lambda x: found[id(x)]), rows
 
 
+def stored_rows(call: Call, local: Call, by_rows: Sequence[Tensor]) -> list[Tensor]:
+    """The operands that `localize` has cut, each once."""
+    pairs = zip(*(leaves((x.args, x.kwargs)) for x in (call, local)), strict=True)
+    return list({id(own): own for x, own in pairs if any(x is y for y in by_rows)}.values())
+
+
 def moved_rows(x: NodeTensor, rows: Layout, name: str) -> Tensor:
     """This rank's rows of `x` in another layout."""
     if x._rows == rows or rows.group.size == 1:
@@ -64,7 +71,15 @@ def locally(call: Call, by_rows: Sequence[Tensor], func: Callable[..., Any] | No
     if (found := localize(call, by_rows)) is None:
         return NotImplemented
     local, rows = found
-    result = (func or call.func)(*local.args, **local.kwargs)
+
+    chosen = func or call.func
+
+    def run(local: Call, count: int) -> Any:
+        return chosen(*local.args, **local.kwargs)
+
+    on_rows = stored_rows(call, local, by_rows) if rows.budget is not None else []
+    result = by_blocks(run, local, on_rows, rows) if must_stream(on_rows, rows) else None
+    result = run(local, rows.count) if result is None else result
     if call.in_place:
         call.input._written(call.history())
         return call.input

@@ -14,6 +14,8 @@ from torch import Tensor
 from ...distributed import collectives
 from ...distributed.agreement import Agreement, hash_of
 from ...distributed.layout import Layout
+from ...storage.selection import taken
+from ...storage.streamed import streams
 from ..node_tensor import NodeTensor
 from .gathering import note_gather, whole_of
 
@@ -77,10 +79,10 @@ def rows_named(table: Tensor, ids: Tensor) -> Tensor:
 def fetch(x: NodeTensor, index: Tensor, name: str, lowest: int) -> tuple[Tensor, Tensor]:
     """Each row that this rank's own `index` names, once, and `index` as positions among them."""
     index, group = whole_of(index, name).to(x.device), x._rows.group
-    if group.size == 1:
+    if group.size == 1 and not streams(x._local):
         return x._local, index
     found, positions = named_rows(x, index, name, lowest)
-    if len(found) > 0.9 * len(x):
+    if len(found) > 0.9 * len(x) and group.size > 1:
         note_gather(name, x)
     return collectives.release(found, group), positions
 
@@ -105,7 +107,7 @@ def named_rows(x: NodeTensor, index: Tensor, name: str, lowest: int) -> tuple[Te
     with Agreement(rows.group, name, defer=True) as agreement:  # Until the ranks swap their counts.
         agreement.require(x._facts())
         index = checked_ids(rows, index.to(x.device), lowest)
-    if rows.group.size == 1:
+    if rows.group.size == 1 and not streams(x._local):
         return x._local, index
     index = in_slots(rows, index)
     if index.numel() < rows.total // 8:
@@ -114,4 +116,6 @@ def named_rows(x: NodeTensor, index: Tensor, name: str, lowest: int) -> tuple[Te
         named = torch.zeros(rows.total, dtype=torch.bool, device=x.device)
         named[index] = True
         wanted, positions = named.nonzero().view(-1), (named.cumsum(0) - 1)[index]
+    if rows.group.size == 1:
+        return taken(x._local, wanted), positions
     return collectives.fetch_slots(x._local, rows, wanted), positions

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,8 +14,9 @@ from ...distributed.agreement import Agreement
 from ...kernels.matrix import sum_dtype
 from ..node_tensor import NodeTensor
 from .call import RULES, Call
-from .local import localize
+from .local import localize, stored_rows
 from .rowwise import spanning_rows
+from .streaming import by_blocks, must_stream
 
 MANY_ROWS = 1 << 16
 _OVER_CLASSES = (F.cross_entropy, F.nll_loss)
@@ -53,14 +55,21 @@ def _loss(call: Call) -> Any:
             if isinstance(operand, NodeTensor):
                 agreement.require(operand._facts(("the input", "the target")[at]))
         agreement.require({"the options": f"fingerprint {call.history():x}"})
+        on_rows = stored_rows(call, local, by_rows) if rows.budget is not None else []
+        each = None
+        if must_stream(on_rows, rows):
+            each = by_blocks(partial(_of_each_row, reduction != "none"), local, on_rows, rows)
         if reduction == "none":
-            return NodeTensor(local.run(), rows, call.history())
+            return NodeTensor(local.run() if each is None else each, rows, call.history())
         # On a GPU, torch's own sum over classes runs in a single block of threads.
         is_slow = over_classes and not x.is_cpu and rows.count >= MANY_ROWS
-        if rows.group.size == 1 and not is_slow:
+        if rows.group.size == 1 and not is_slow and each is None:
             return local.run()
         given = torch.promote_types(x.dtype, target.dtype)
-        if (wide := sum_dtype(given)) == given and not is_slow:
+        wide = sum_dtype(given)
+        if each is not None:
+            total, dtype = each.sum(), wide if torch.is_autocast_enabled(x.device.type) else given
+        elif wide == given and not is_slow:
             total = call.func(*local.args, **{**local.kwargs, "reduction": "sum"})
             dtype = total.dtype
         else:  # The sum of many losses would also overflow float16.
@@ -71,6 +80,13 @@ def _loss(call: Call) -> Any:
     if rows.group.size > 1:
         total, count = collectives.sum_ranks(torch.stack([total, count]), rows.group)
     return (total.clone() if reduction == "sum" else total / count).to(dtype)
+
+
+def _of_each_row(sums: bool, call: Call, count: int) -> Tensor:
+    each = call.func(*call.args, **{**call.kwargs, "reduction": "none"})
+    if not sums:
+        return each
+    return each.reshape(count, each.shape[1:].numel()).sum(1, dtype=sum_dtype(each.dtype))
 
 
 def _divisor(local: Call, over_classes: bool, reduction: str) -> Tensor | int:
