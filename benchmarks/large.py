@@ -1,4 +1,4 @@
-"""Graphs in files: time and memory under a budget, scaling, and receptive fields. Linux only.
+"""Graphs in files: time and memory under a budget, and scaling. Linux only.
 
 Each trial is a process of its own. The files take up to 8 GiB in the folder.
 """
@@ -11,6 +11,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from pathlib import Path
 
@@ -19,8 +20,6 @@ import torch
 import torch.nn.functional as F
 import torch_geometric.nn as pyg
 from torch import nn
-from torch_geometric.data import Data
-from torch_geometric.utils import to_undirected
 
 import pyg_neutron as pn
 
@@ -52,6 +51,26 @@ def write_tables(folder, nodes, edges, widths):
 
 def resident(kind):
     return 1024 * int(re.search(rf"{kind}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
+
+
+def with_peak(function, *args):
+    """Its result, with the MiB that it added to the resident size.
+
+    A host may evict the libraries' pages meanwhile, so anonymous memory is also sampled alone.
+    """
+    torch.optim.Adam([torch.zeros(1, requires_grad=True)])  # The first one imports much of torch.
+    assert pn.convert and pn.make_plan
+    Path("/proc/self/clear_refs").write_text("5")
+    before, samples, done = resident("VmRSS"), [resident("RssAnon")], threading.Event()
+
+    def sample():
+        while not done.wait(0.02):
+            samples.append(resident("RssAnon"))
+
+    threading.Thread(target=sample, daemon=True).start()
+    result = function(*args)
+    done.set()
+    return result | {"MiB": max(resident("VmHWM") - before, max(samples) - samples[0]) // MIB}
 
 
 def evict(folder):
@@ -111,12 +130,7 @@ def trial(function, *args):
 
 
 def run_trial(name, *args):
-    torch.optim.Adam([torch.zeros(1, requires_grad=True)])  # The first one imports much of torch.
-    function = {"convert": convert, "train": train}[name]
-    assert pn.convert
-    Path("/proc/self/clear_refs").write_text("5")
-    before = resident("VmRSS")
-    print(json.dumps(function(*args) | {"MiB": (resident("VmHWM") - before) // MIB}))
+    print(json.dumps(with_peak({"convert": convert, "train": train}[name], *args)))
 
 
 def prepared(name, options):
@@ -158,46 +172,10 @@ def scaling(options):
     print("  {:.1f}x to convert, {:.1f}x to train".format(*np.divide(found[1], found[0])))
 
 
-def field(options):
-    """Each paper cites 7 earlier ones: older ones more often, and 4 in 5 within its topic."""
-    torch.manual_seed(0)
-    nodes, widths, topics = int(1_000_000 * options.scale), (128, 64, 40), 100
-    citing = torch.arange(topics, nodes).repeat_interleave(7)
-    cited = ((citing - topics) * torch.rand(len(citing)) ** 2).long()
-    cited += (citing - cited) % topics * (torch.rand(len(citing)) < 0.8)
-    directed = torch.stack([cited, citing])
-    x, y = torch.randn(nodes, widths[0]), torch.randint(widths[-1], (nodes,))
-    both, anywhere = to_undirected(directed), torch.randperm(nodes)[: nodes // 100]
-    for name, edges, index in (
-        ("both ways, one topic labelled", both, torch.arange(0, nodes, topics)),
-        ("both ways, labels anywhere", both, anywhere),
-        ("cited to citing, labels anywhere", directed, anywhere),
-    ):
-        data = pn.FeatureSlicedData.from_data(Data(x=x, y=y, edge_index=edges))
-        start = time.perf_counter()
-        part, positions = data.receptive_field(index, 2)
-        taken, found = time.perf_counter() - start, []
-        for graph, rows in ((data, index), (part, positions)):
-            model = model_of("GCN", widths)
-            first = epochs(model, graph, rows, 1)[1][0]
-            gradient = torch.cat([p.grad.flatten() for p in model.parameters()])
-            seconds = statistics.median(epochs(model, graph, rows, options.epochs)[0])
-            found.append((seconds, first, gradient))
-        (whole, loss, gradient), (ours, our_loss, our_gradient) = found
-        print(
-            f"Receptive field, edges {name}: {part.num_edges / data.num_edges:.1%} of "
-            f"{data.num_edges} edges and {part.num_nodes / nodes:.1%} of nodes, in {taken:.1f} s"
-            f"\n  {whole:.2f} s to {ours:.2f} s, {whole / ours:.1f}x. The loss differs by "
-            f"{abs(our_loss / loss - 1):.1e}, the gradient by "
-            f"{(our_gradient - gradient).norm() / gradient.norm():.1e}"
-        )
-
-
 PARTS = {
     "gcn": lambda options: under_budget("reddit", "GCN", "350MiB", options),
     "attention": lambda options: under_budget("dense", "GATv2", "190MiB", options),
     "scaling": scaling,
-    "field": field,
 }
 
 if __name__ == "__main__":

@@ -21,7 +21,7 @@ from torch import nn
 
 import pyg_neutron as pn
 
-from large import MIB, epochs, resident
+from large import epochs, with_peak
 from run import CORES, environment, spawn
 from systems import import_dgl
 
@@ -97,7 +97,10 @@ def sampling(folder, labels, count):
 
 
 def all_labels(folder, strategy, budget, count, predicts):
-    data, model = pn.FeatureSlicedData.load(Path(folder, "graph"), memory_budget=budget), model_of("GCN")
+    data, model = (
+        pn.FeatureSlicedData.load(Path(folder, "graph"), memory_budget=budget),
+        model_of("GCN"),
+    )
     if strategy != "tensor":
         data = pn.make_plan(model, data, strategy=strategy, hardware=RATES).place(data)
     seconds, losses = epochs(model, data, torch.ones(data.num_nodes, dtype=torch.bool), 1 + count)
@@ -110,11 +113,7 @@ def all_labels(folder, strategy, budget, count, predicts):
 
 
 def run_trial(name, *args):
-    torch.optim.Adam([torch.zeros(1, requires_grad=True)])  # The first one imports much of torch.
-    assert pn.convert and pn.make_plan
-    Path("/proc/self/clear_refs").write_text("5")
-    before, result = resident("VmRSS"), globals()[name](*args)
-    print(json.dumps({"result": result | {"MiB": (resident("VmHWM") - before) // MIB}}))
+    print(json.dumps({"result": with_peak(globals()[name], *args)}))
 
 
 def alternate(cases, rounds):
@@ -130,8 +129,8 @@ def alternate(cases, rounds):
     for label, trials in found.items():
         times = sorted(trial["seconds"] for trial in trials)
         first, peak = statistics.median(t["first"] for t in trials), max(t["MiB"] for t in trials)
-        spread = f"{times[0]:.2f} to {times[-1]:.2f}"
-        print(f"{label:<44}{statistics.median(times):7.2f} s ({spread}), first {first:.0f} s, {peak} MiB")
+        epoch = f"{statistics.median(times):7.2f} s ({times[0]:.2f} to {times[-1]:.2f})"
+        print(f"{label:<44}{epoch}, first {first:.0f} s, {peak} MiB")
     sys.stdout.flush()
     return [trials[-1] for trials in found.values()]
 
@@ -141,7 +140,15 @@ def compare_pruning(folder, labels, kind, depth, budget, options, rounds, others
     whole, pruned, *_ = alternate(
         [
             (f"{name}, whole graph", 1, few_labels, *model, None, False, 1),
-            (f"{name}, pruned, budget {budget}", 1, few_labels, *model, budget, True, options.epochs),
+            (
+                f"{name}, pruned, budget {budget}",
+                1,
+                few_labels,
+                *model,
+                budget,
+                True,
+                options.epochs,
+            ),
             *others,
         ],
         rounds,
@@ -167,7 +174,16 @@ def strategies(options):
     folder = prepared(options, 50)
     for strategy in ("tensor", "rows", "task"):
         cases = [
-            (f"{strategy}, 2 ranks, budget {budget}", 2, all_labels, folder, strategy, budget, 1, bool(budget))
+            (
+                f"{strategy}, 2 ranks, budget {budget}",
+                2,
+                all_labels,
+                folder,
+                strategy,
+                budget,
+                1,
+                bool(budget),
+            )
             for budget in (None, "512MiB")
         ]
         whole, ours = alternate(cases, options.rounds)
@@ -177,7 +193,16 @@ def strategies(options):
 
 def scaling(options):
     cases = [
-        (f"1/{share}, budget 256MiB", 1, all_labels, prepared(options, share), "tensor", "256MiB", 1, False)
+        (
+            f"1/{share}, budget 256MiB",
+            1,
+            all_labels,
+            prepared(options, share),
+            "tensor",
+            "256MiB",
+            1,
+            False,
+        )
         for share in (500, 50)
     ]
     alternate(cases, options.rounds)

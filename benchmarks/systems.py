@@ -167,14 +167,18 @@ class Normalised(System):
         return pyg_model(self.case, widths, **options), adj_t
 
 
+def import_dgl():
+    os.environ["DGLBACKEND"] = "pytorch"
+    import dgl
+    import dgl.nn
+
+    return dgl
+
+
 class DGL(System):
     def __init__(self, case):
         super().__init__(case)
-        os.environ["DGLBACKEND"] = "pytorch"
-        import dgl
-        import dgl.nn
-
-        self.dgl = dgl
+        self.dgl = import_dgl()
 
     def setup(self, inputs, widths):
         source, target = inputs["edge_index"].int()

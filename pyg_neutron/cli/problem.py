@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import re
 from collections.abc import Callable
 from functools import partial
@@ -98,6 +99,20 @@ class Problem:
             self.mean = train.mean(0)
             self.scale = (train - self.mean).square().mean(0).sqrt().clamp(min=1e-12)
         self.fingerprint = digest(_whole(y), *self.masks.values())
+
+    def on_field(self, data: Any, nodes: Tensor, hops: int) -> tuple[Any, Problem]:
+        """The receptive field of a mask, and this problem there, for the splits that it covers."""
+        needed = copy.copy(data)
+        for name in set(data.keys()) - {"x", "edge_index", "edge_weight"}:
+            del needed[name]
+        field, positions = needed.receptive_field(nodes, hops)
+        problem = copy.copy(self)
+        problem.masks = {
+            name: mask.new_zeros(field.num_nodes).index_put_((positions,), mask[nodes])
+            for name, mask in self.masks.items()
+            if not (mask & ~nodes).any()
+        }
+        return field, problem
 
     def loss(self, out: Tensor) -> Tensor:
         out, y = out[self.masks["train"]], self.targets["train"]

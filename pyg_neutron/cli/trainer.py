@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import math
 import time
+from functools import reduce
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from torch import Tensor
 from torch.nn import Module, ModuleList
 from tqdm import tqdm
 
+from ..data.budgeting import budget_of
 from ..distributed import Group
 from ..distributed.agreement import Agreement
 from ..io.checkpoint import load_checkpoint, save_checkpoint
@@ -20,11 +22,14 @@ from ..nn.embedding import NodeEmbedding
 from ..nn.parallelize import parallelize
 from ..tensor import NodeTensor
 from . import folder
+from .memory import TOY_NODES, UNLIMITED, within_budget
 from .models import build_model
 from .problem import Problem, open_graph
 
 MODEL = ("model", "layers", "hidden", "heads", "dropout", "decoupled")
 SETTINGS = (*MODEL, "lr", "weight_decay", "seed")  # A resumed run must have the same.
+FEW = 0.1  # Up to this share of the nodes, their receptive field is worth taking.
+FIELDS = 256  # Bytes for each node that a budget must have free for two fields.
 
 
 class Trainer:
@@ -35,9 +40,9 @@ class Trainer:
                 agreement.require({_flag(name): vars(args)[name]})
             for name in ("out", "predictions", "embeddings"):
                 agreement.require({f"whether there is {_flag(name)}": bool(vars(args)[name])})
-        data = open_graph(
-            args.graph, args.root, memory_budget=args.memory_budget, device=args.device
-        )
+        budget = None if args.memory_budget is None else UNLIMITED
+        data = open_graph(args.graph, args.root, memory_budget=budget, device=args.device)
+        data = within_budget(data, args)
         self.problem, learns_features = Problem(data, args.task), "x" not in data
         if not learns_features and (not isinstance(data.x, NodeTensor) or data.x.dim() != 2):
             raise ValueError("The features 'x' must be a dense matrix with a row for each node")
@@ -63,11 +68,13 @@ class Trainer:
         if args.strategy != "tensor":
             from ..planning import make_plan
 
-            options = {"strategy": args.strategy, "memory_budget": args.memory_budget}
-            self.say(plan := make_plan(self.chain, data, **options))
+            self.say(plan := make_plan(self.chain, data, strategy=args.strategy))
             data = plan.place(data)
             self.problem = Problem(data, args.task)  # The labels' rows have moved.
         self.data = data
+        self.training = self.evaluation = (data, self.problem)
+        if self.table is None and (plan is None or plan.strategy == "tensor" or plan.streams):
+            self._take_fields()
         parallelize(self.model, plan)
         self.optimizer = torch.optim.Adam(
             self.model.parameters(), args.lr, weight_decay=args.weight_decay
@@ -83,13 +90,29 @@ class Trainer:
         elif args.resume:
             self.say(f"{args.out} has no checkpoint yet, so training starts")
 
+    def _take_fields(self) -> None:
+        """With few labels, an epoch needs only what lies within the model's hops of them."""
+        data, masks, budget = self.data, self.problem.masks, budget_of(self.data)
+        share = int(masks["train"].sum()) / data.num_nodes
+        if data.num_nodes < TOY_NODES or share > FEW:
+            return
+        if budget is not None and min(self.group.share(budget.free))[0] < FIELDS * data.num_nodes:
+            return
+        hops, labelled = self.args.layers, reduce(torch.logical_or, masks.values())
+        self.training = self.problem.on_field(data, masks["train"], hops)
+        if int(labelled.sum()) <= FEW * data.num_nodes:
+            self.evaluation = self.problem.on_field(data, labelled, hops)
+        self.say(
+            f"Only {share:.1%} of the nodes are trained on, so each layer computes only the rows "
+            "that reach them. The result is the same"
+        )
+
     def say(self, text: object) -> None:
         if self.group.rank == 0:
             print(text, flush=True)
 
-    def forward(self, chain: Module) -> Tensor:
-        x = self.table() if self.table else self.data.x
-        return chain(x, self.data.edge_index, self.data.edge_weight)
+    def forward(self, chain: Module, data: Any) -> Tensor:
+        return chain(self.table() if self.table else data.x, data.edge_index, data.edge_weight)
 
     def fit(self) -> None:
         args, done = self.args, self.state["epoch"]
@@ -110,14 +133,14 @@ class Trainer:
                     self.say(f"Epoch {epoch}/{args.epochs}: {_text(row)}")
 
     def _epoch(self, epoch: int) -> dict[str, float]:
-        start, problem, state = time.perf_counter(), self.problem, self.state
+        start, (data, problem), state = time.perf_counter(), self.evaluation, self.state
         row = {"epoch": epoch, "loss": self._step(), "seconds": time.perf_counter() - start}
         if not math.isfinite(row["loss"]):
             advice = "Lower --lr" if epoch > 1 else "The features or weights have NaN or infinity"
             raise ValueError(f"The loss is {row['loss']} in epoch {epoch}. {advice}")
         if epoch % self.args.eval_every == 0 or epoch == self.args.epochs:
             with torch.no_grad():
-                out = self.forward(self.chain.eval())
+                out = self.forward(self.chain.eval(), data)
             row |= {f"{name}_{problem.metric}": problem.score(out, name) for name in problem.masks}
             key, best = f"val_{problem.metric}", state.get("best")
             unjudged = best is None or math.isnan(best.get(key, math.nan))
@@ -130,7 +153,8 @@ class Trainer:
 
     def _step(self) -> float:
         self.optimizer.zero_grad()
-        loss = self.problem.loss(self.forward(self.chain.train()))
+        data, problem = self.training
+        loss = problem.loss(self.forward(self.chain.train(), data))
         loss.backward()
         self.optimizer.step()
         return loss.item()
@@ -142,11 +166,12 @@ class Trainer:
             self.model.load_state_dict(self.state["best_model"])
             self.say(f"Best epoch {best['epoch']}: {_text(best)}")
         if path := self.args.predictions:
-            self.data.write_table(path, **self.problem.predictions(self.forward(self.chain.eval())))
+            out = self.forward(self.chain.eval(), self.data)
+            self.data.write_table(path, **self.problem.predictions(out))
             self.say(f"Wrote {path}")
         if path := self.args.embeddings:  # Without the last activation, dropout and layer.
             hidden = DecoupledSequential(*list(self.chain.children())[:-3], reorder=False)
-            self.data.write_table(path, embedding=self.forward(hidden.eval()))
+            self.data.write_table(path, embedding=self.forward(hidden.eval(), self.data))
             self.say(f"Wrote {path}")
 
 

@@ -35,6 +35,7 @@ from .streamed_attention import NODE_COPIES, StreamedAttention, StreamedGraph, c
 from .weights import WithWeights, hops_with_weights
 
 INPUT_COPIES = 5  # Its three inputs, and what the exchanges hold.
+HUB_BYTES = 96  # For each edge and head of the largest neighbourhood, which is never cut.
 
 
 @dataclass(eq=False)
@@ -96,6 +97,7 @@ class Attention(Reduction):
             return False
         width = value.size(1) / graph.group.size * sum_dtype(value.dtype).itemsize
         needed = (NODE_COPIES + INPUT_COPIES) * max(graph.topology.size) * width
+        needed += graph.topology.largest_degree * HUB_BYTES * self.heads
         return needed > min(graph.group.share(budget.free))[0]
 
     def _check(self, count: int) -> None:

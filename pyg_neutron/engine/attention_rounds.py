@@ -27,7 +27,7 @@ from .inputs import LayerGraph
 from .rounds import Columns, Rounds
 from .streamed_attention import Part, StreamedGraph
 
-TILES = 5  # Two inputs, their gradients, and a part's.
+TILES = 7  # Two inputs, their gradients, a part's, and what sorting its edges by source takes.
 
 
 @dataclass

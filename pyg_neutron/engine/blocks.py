@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ..kernels import dense
 from ..storage import Budget
-from ..storage.blockwise import Blockwise, Run
+from ..storage.blockwise import Blockwise, Run, cached_rows
 from .rewrites import is_read_later
 from .steps import Linear, RowMap, needed_by
 
@@ -48,15 +48,15 @@ class Segment:
             values = {name: values[name] for name in needed}
         return [values[name] for name in self.outputs]
 
-    def with_last_maps(self, run: Callable[..., Tensor]) -> Segment:
-        """With `run` in place of each linear map whose result no step reads."""
-        steps = [
-            replace(step, run=run)
-            if isinstance(step, Linear) and not is_read_later(self.steps, at)
-            else step
-            for at, step in enumerate(self.steps)
-        ]
-        return Segment(steps, self.outputs)
+    def for_blocks(self, is_repeated: bool) -> Segment:
+        """With linear maps that suit small blocks. Backward skips those that no step reads."""
+
+        def changed(at: int, step: RowMap) -> RowMap:
+            is_unread = is_repeated and not is_read_later(self.steps, at)
+            run = _UnreadLinear.apply if is_unread else _block_linear
+            return replace(step, run=run) if isinstance(step, Linear) else step
+
+        return Segment([changed(*pair) for pair in enumerate(self.steps)], self.outputs)
 
 
 def run_map(step: RowMap, values: Values, row: int, weights: Sequence[Tensor]) -> Tensor:
@@ -97,12 +97,13 @@ class Blocks:
         segment, first_row, spills = self.segment, self.first_row, self.spills
         is_cast = torch.is_autocast_enabled(inputs[0].device.type)
 
-        def with_last_maps(run: Callable[..., Tensor]) -> Run:
-            own = segment if is_cast else segment.with_last_maps(run)
+        def run(is_repeated: bool) -> Run:
+            own = segment if is_cast else segment.for_blocks(is_repeated)
             return lambda blocks, row, weights: own.run(blocks, first_row + row, weights)
 
-        runs = with_last_maps(_linear), with_last_maps(_UnreadLinear.apply)
-        plan = Blockwise("recompute=True", *runs, self.size(inputs), self.budget, self.reduces)
+        plan = Blockwise(
+            "recompute=True", run(False), run(True), self.size(inputs), self.budget, self.reduces
+        )
         if spills is not None:
             plan = replace(plan, spills=lambda at, width: spills(segment.outputs[at], width))
         return replace(plan, deferred=self.deferred)(inputs, weights)
@@ -120,7 +121,8 @@ class Blocks:
         ends += 2 * sum(samples[name].shape[1:].numel() for name in self.segment.outputs)
         # What backward saves, its gradients, and the buffers that files are read into.
         row_bytes = (sum(widths) + 2 * max(widths) + ends) * inputs[0].itemsize
-        return max(1, min(size, self.budget.working // max(1, row_bytes)))
+        size = min(size, self.budget.working // max(1, row_bytes))
+        return cached_rows(max(widths) * inputs[0].itemsize, inputs[0].device, size)
 
 
 def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -129,13 +131,16 @@ def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return dense.product(x, weight, bias, x.new_empty(len(x), len(weight)))
 
 
-class _UnreadLinear(torch.autograd.Function):
-    """A last step of a recomputation: only its backward is needed."""
+def _block_linear(x: Tensor, weight: Tensor, *bias: Tensor) -> Tensor:
+    is_usual = x.dim() == 2 and x.size(1) == weight.size(1)
+    return _BlockLinear.apply(x, weight, *bias) if is_usual else F.linear(x, weight, *bias)
 
+
+class _BlockLinear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, *bias: Tensor) -> Tensor:
         ctx.save_for_backward(x, weight)
-        return x.new_zeros(()).expand(len(x), len(weight))
+        return _linear(x, weight, *bias)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -145,3 +150,12 @@ class _UnreadLinear(torch.autograd.Function):
             dense.gram(grad, x) if needs_weight else None,
             *(grad.sum(0) if needs else None for needs in needs_bias),
         )
+
+
+class _UnreadLinear(_BlockLinear):
+    """A last step of a recomputation: only its backward is needed."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, *bias: Tensor) -> Tensor:
+        ctx.save_for_backward(x, weight)
+        return x.new_zeros(()).expand(len(x), len(weight))

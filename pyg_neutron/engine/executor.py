@@ -39,6 +39,7 @@ from .steps import Add, Aggregate, CallModule, Linear, RowMap, Select, Step, nee
 MAX_NORMS = 4  # Each batch norm repeats the steps that wait before it, so after this many they run.
 NAME = "DecoupledSequential"
 ROLES = ("'x'", "the sources' keys", "the targets' keys")  # Of an `Aggregate`'s inputs.
+Passing = dict[str, Layout]  # The inputs of a P task that takes files, and the rows of its result.
 
 
 class Outline(NamedTuple):
@@ -215,7 +216,7 @@ class Executor:
         takes_files = self._takes_files(step, x)
         saves_files = takes_files and not reduction.is_linear  # A sum saves nothing.
         saved = [name for name in self.needed if saves_files or name not in step.inputs]
-        self._flush(saved, passing=step.inputs if takes_files else ())
+        self._flush(saved, dict.fromkeys(step.inputs * takes_files, reduction.graph.targets))
         if self.spills is not None and takes_files and not step.is_kept:
             reduction.spills = self.spills.takes(reduction.graph.targets, x.size(-1), is_saved=True)
 
@@ -336,7 +337,7 @@ class Executor:
         return [] if is_local else tasks
 
     def _flush(
-        self, saved: Sequence[str] = (), passing: Sequence[str] = (), is_deferred: bool = False
+        self, saved: Sequence[str] = (), passing: Passing | None = None, is_deferred: bool = False
     ) -> None:
         """Runs the pending steps.
 
@@ -344,6 +345,7 @@ class Executor:
         """
         if not self.pending:
             return
+        passing = passing or {}
         steps = [entry.step for entry in self.pending]
         made = [name for name in self.needed if any(step.output == name for step in steps)]
         first = self.values[needed_by(steps, made)[0][0]]
@@ -363,13 +365,11 @@ class Executor:
         self.values = {name: self.values[name] for name in self.needed}
         self.pending, self.samples, self.norms, self.fresh = [], {}, 0, set()
 
-    def _run_segment(
-        self, segment: Segment, saved: Sequence[str], passing: Sequence[str]
-    ) -> Values:
+    def _run_segment(self, segment: Segment, saved: Sequence[str], passing: Passing) -> Values:
         def spills(name: str, width: int) -> bool:
             if self.spills is None or name not in (*saved, *passing):
                 return False
-            return self.spills.takes(self.rows, width, is_saved=name in saved)
+            return self.spills.takes(self.rows, width, name in saved, passing.get(name))
 
         if self.spills or (self.recompute and rewrites.is_worth_recomputing(segment.steps)):
             outs = self._run_blocks(segment, reduces=False, spills=spills)

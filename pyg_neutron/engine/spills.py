@@ -26,11 +26,15 @@ class Spills:
         # All ranks decide alike, since the number of exchanges depends on it.
         self.free = min(free for (free,) in rows.group.share(self.budget.free))
 
-    def takes(self, rows: Layout, width: int, is_saved: bool) -> bool:
-        """Whether an activation spills. A saved one lives until backward."""
+    def takes(self, rows: Layout, width: int, is_saved: bool, other: Layout | None = None) -> bool:
+        """Whether an activation spills. A saved one lives until backward.
+
+        It passes through a P task, whose `other` end has rows like its own by default.
+        """
         size = max(rows.counts) * self.itemsize * width
         kept = size if is_saved and torch.is_grad_enabled() else 0
-        passing = (3 if kept else 2) * size + min(size, TILE_BYTES * rows.total) + self.result
+        passing = size + kept + max((other or rows).counts) * self.itemsize * width
+        passing += min(size, TILE_BYTES * rows.total) + self.result
         may_be_result = is_saved and self.result_width in (0, width) and self.budget.is_large(size)
         if may_be_result or max(passing, kept + self.spare) > self.free:
             return True

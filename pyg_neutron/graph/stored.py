@@ -106,10 +106,6 @@ class StoredTopology(Topology):
             out[top:bottom] = rowptr.read(top, bottom + 1).diff()
         return out.to(self.device)
 
-    @cached_property
-    def largest_degree(self) -> int:
-        return int(self.degree(1).max()) if self.num_edges else 0
-
     def step(self, entry_bytes: int) -> int:
         """How many entries a chunk has, if each takes `entry_bytes` while it is worked on."""
         budget = self.budget or Budget(1 << 30)

@@ -221,6 +221,11 @@ class Topology:
     def degree(self, end: int) -> Tensor:
         return self.csr(end).rowptr.diff()
 
+    @cached_property
+    def largest_degree(self) -> int:
+        """The most edges into one node."""
+        return int(self.degree(1).max()) if self.num_edges else 0
+
     # A rank that holds only some of the edges answers the next five otherwise.
 
     def of_edges(self, name: str, values: Tensor) -> Tensor:

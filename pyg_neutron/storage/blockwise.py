@@ -16,6 +16,13 @@ from .streamed import Computed, Streamed, blocks_of, put, spill, streams
 
 # Takes a block of each input, the number of its first row, and the weights.
 Run = Callable[[Sequence[Tensor], int, Sequence[Tensor]], Sequence[Tensor]]
+# On a CPU, a larger tensor leaves the cache, and may get fresh huge pages, which doubled the time.
+CPU_BYTES = 3 << 19
+
+
+def cached_rows(row_bytes: int, device: torch.device, rows: int) -> int:
+    """At most so many `rows`, for a block whose widest tensor has these bytes."""
+    return max(1, min(rows, CPU_BYTES // max(1, row_bytes)) if device.type == "cpu" else rows)
 
 
 @dataclass(frozen=True)

@@ -69,14 +69,18 @@ class Source:
 
     def blocks(self, step: int | None = None) -> Iterator[tuple[int, Tensor]]:
         itemsize = max(self.dtype.itemsize, self.array.dtype.itemsize)
-        step = step or self.budget.rows(math.prod(self.shape[1:]) * itemsize, 5, self.device)
-        parts = ranges(self.shape[0], step)
+        usual = self.budget.rows(math.prod(self.shape[1:]) * itemsize, 5, self.device)
+        step, count = step or usual, self.shape[0]
+        parts = ranges(count, step)
         if isinstance(self.array, Computed):
             reader = Reader(self.array.blocks(step))
-            found = ([reader.take(stop - start).to(self.device)] for start, stop in parts)
-        else:
-            found = stream([self.array], parts, self.device)  # type: ignore[assignment]
-        for (start, _), (block,) in zip(parts, found, strict=True):
+            found = (reader.take(stop - start).to(self.device) for start, stop in parts)
+        else:  # Handing a small block from one thread to another costs more than reading it.
+            reads = stream(
+                [self.array], ranges(count, max(1, usual // 2 // step) * step), self.device
+            )
+            found = (block for (read,) in reads for block in read.split(step))
+        for (start, _), block in zip(parts, found, strict=True):
             for convert in self.maps:
                 block = convert(block, start)
             yield start, block

@@ -1,6 +1,7 @@
 import csv
 import io
 import os
+import re
 import shlex
 from contextlib import ExitStack, redirect_stderr, redirect_stdout
 from unittest import mock
@@ -13,7 +14,7 @@ from torch_geometric.data import HeteroData
 from torch_geometric.nn import GCNConv
 
 import pyg_neutron as pn
-from pyg_neutron.cli import folder, main
+from pyg_neutron.cli import folder, main, trainer
 from pyg_neutron.cli.problem import roc_auc
 from pyg_neutron.data.generators import communities
 
@@ -216,3 +217,34 @@ def test_predictions_that_appear_during_a_run_are_kept(tmp_path, capsys):
     with mock.patch("pyg_neutron.cli.trainer.Trainer.fit", lambda _: path.write_text("theirs")):
         assert main(["train", "generated:200", "--predictions", str(path)]) == 1
     assert path.read_text() == "theirs" and "--overwrite" in capsys.readouterr().err
+
+
+@pytest.mark.ranks(1, 2)
+def test_few_labels_are_pruned_with_the_same_metrics(tmp_path):
+    part = torch.arange(400) // 10
+    saved(tmp_path / "g", 400, train_mask=part == 0, val_mask=part == 1, test_mask=part == 2)
+    words = f"{tmp_path}/g --epochs 3 --hidden 8 --out {tmp_path}"
+    assert "rows that reach them" not in train(f"{words}/whole")
+    for name, way in (("memory", ""), ("files", "--memory-budget 4MiB")):
+        with mock.patch.object(trainer, "TOY_NODES", 0):
+            text = train(f"{words}/{name} {way}")
+        assert rank() or "Only 2.5% of the nodes are trained on" in text
+        for key in ("loss", "train_accuracy", "val_accuracy", "test_accuracy"):
+            found = (column(tmp_path / run / "metrics.csv", key) for run in (name, "whole"))
+            assert_same(*found, tol=1e-5)
+
+
+@pytest.mark.ranks(1)
+@pytest.mark.parametrize("model", ["gcn", "sage", "gat", "gatv2 --decoupled"])
+def test_a_small_budget_is_refused_at_once_with_a_figure_that_works(tmp_path, model):
+    index = communities(600).edge_index
+    index[1, :500] = 3
+    saved(tmp_path / "g", 600, edge_index=index)
+    outputs = f"--predictions {tmp_path}/p.csv" + f" --embeddings {tmp_path}/e.csv" * (
+        " " not in model
+    )
+    words = f"{tmp_path}/g --model {model} --epochs 1 {outputs} --memory-budget"
+    refusal = train(f"{words} 70KiB", status=1)
+    assert "Epoch" not in refusal and "DecoupledSequential" not in refusal
+    train(f"{words} {re.search(r'would do is ([0-9]+[KMG]iB)', refusal)[1]}")
+    assert len(column(tmp_path / "p.csv", "prediction")) == 600

@@ -115,7 +115,7 @@ def test_bad_input_names_the_numbers_and_what_works():
     with pytest.raises(ValueError, match="divide_edges=True"):
         pn.FeatureSlicedData.from_data(data, partition=torch.zeros(23, dtype=torch.long))
     with pytest.raises(ValueError, match="memory_budget"):
-        divided(data, memory_budget="1GiB")
+        divided(data, memory_budget="1GiB", partition="metis")
     with pytest.raises(ValueError, match="leave out 'src'"):
         divided(pn.FeatureSlicedData.from_data(data), src=0)
     data.x.requires_grad_()

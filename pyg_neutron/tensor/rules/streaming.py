@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ...distributed.layout import Layout
 from ...kernels.memory import are_aliases
-from ...storage.blockwise import Blockwise
+from ...storage.blockwise import Blockwise, cached_rows
 from ...storage.streamed import streams
 from .call import Call
 
@@ -61,7 +61,8 @@ def by_blocks(
         return None
     if any(are_aliases(like, x) for x in samples):
         return None
-    size = rows.budget.rows(max(map(row_bytes, (like, *samples))), COPIES, like.device)
+    widest = max(map(row_bytes, (like, *samples)))
+    size = cached_rows(widest, like.device, rows.budget.rows(widest, COPIES, like.device))
     deferred = like.detach() if is_large(like, rows) else None
     name = f"'{call.name}' of a streamed tensor"
     plan = Blockwise(name, on_block, on_block, size, rows.budget, deferred=deferred)
