@@ -130,7 +130,7 @@ def trial(function, *args):
 
 
 def run_trial(name, *args):
-    print(json.dumps(with_peak({"convert": convert, "train": train}[name], *args)))
+    print(json.dumps(with_peak(globals()[name], *args)))
 
 
 def prepared(name, options):
@@ -172,15 +172,51 @@ def scaling(options):
     print("  {:.1f}x to convert, {:.1f}x to train".format(*np.divide(found[1], found[0])))
 
 
+def ring_step(folder, budget, reach):
+    """One step of a GCN, and its error from the closed form."""
+    data = pn.FeatureSlicedData.load(Path(folder, "graph"), memory_budget=budget)
+    model, start = model_of("GCN", (4, 4, 4)), time.perf_counter()
+    out = model(data.x, data.edge_index)
+    F.cross_entropy(out, data.y).backward()
+    seconds, x = time.perf_counter() - start, data.x.full().double()
+    for at, conv in enumerate((model[0], model[2])):  # A layer is a mean over a window of the ring.
+        sums = F.pad(torch.cat([x[-reach:], x, x[:reach]]).cumsum(0), (0, 0, 1, 0))
+        x = (sums[2 * reach + 1 :] - sums[: len(x)]) / (2 * reach + 1)
+        x = F.linear(x, conv.lin.weight.double(), conv.bias.double())
+        x = x if at else x.relu()
+    error = (out.full() - x).abs().max() / x.abs().max()
+    return {"seconds": seconds, "edges": data.num_edges, "error": error.item()}
+
+
+def ring(options):
+    """Over 2³¹ edges. It takes 45 GiB of disk, so it runs only if it is named."""
+    folder, nodes, reach = options.folder / "ring", int(options.scale * 2**20), 1025
+    folder.mkdir()
+    offsets = torch.cat([torch.arange(-reach, 0), torch.arange(1, reach + 1)]).int()
+    header = {"descr": "<i4", "fortran_order": False, "shape": (nodes * len(offsets), 2)}
+    with open(folder / "edges.npy", "wb") as file:
+        np.lib.format.write_array_header_1_0(file, header)
+        for targets in torch.arange(nodes, dtype=torch.int32)[:, None].split(256):
+            ends = torch.broadcast_tensors((targets + offsets) % nodes, targets)
+            torch.stack(ends, -1).numpy().tofile(file)
+    np.save(folder / "features.npy", torch.randn(nodes, 4).numpy())
+    np.save(folder / "labels.npy", torch.randint(4, (nodes,)).numpy())
+    np.save(folder / "splits.npy", F.one_hot(torch.randint(3, (nodes,))).bool().numpy())
+    show("convert", trial(convert, str(folder), "1GiB"))
+    show("a first step", found := trial(ring_step, str(folder), "1GiB", reach))
+    print(f"  {found['edges']:,} edges. The result is off by {found['error']:.0e}")
+
+
 PARTS = {
     "gcn": lambda options: under_budget("reddit", "GCN", "350MiB", options),
     "attention": lambda options: under_budget("dense", "GATv2", "190MiB", options),
     "scaling": scaling,
+    "ring": ring,
 }
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", help=f"of {', '.join(PARTS)}; by default all")
+    parser.add_argument("parts", nargs="*", help=f"of {', '.join(PARTS)}; by default all but ring")
     parser.add_argument("--folder", type=Path, help="keeps the files for the next run")
     parser.add_argument("--epochs", type=int, default=3)
     parser.add_argument("--scale", type=float, default=1.0, help="of the nodes and edges")
@@ -191,5 +227,5 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as temporary:
         options.folder = options.folder or Path(temporary)
         options.folder.mkdir(exist_ok=True)
-        for part in options.parts or PARTS:
+        for part in options.parts or list(PARTS)[:-1]:
             PARTS[part](options)

@@ -201,13 +201,15 @@ def decoupled(t: Trial, recompute: bool) -> float:
     return error(step(parallelize(ours.to(t.device)), t.sliced()), step(reference, t.data))
 
 
-def streamed(make: Make, names: str, t: Trial, contain: bool = False) -> float:
+def streamed(make: Make, names: str, t: Trial, contain: bool = False, **options: Any) -> float:
     """From files that each rank writes for itself, so that hosts need no shared folder."""
     ours, reference = t.models(make)
     ours = parallelize(contained(ours)) if contain else ours
     save_data(t.data, t.folder / "graph")
     budget = t.count * (800 + 2400 // t.group.size)
-    data = FeatureSlicedData.load(t.folder / "graph", memory_budget=budget, device=t.device)
+    data = FeatureSlicedData.load(
+        t.folder / "graph", memory_budget=budget, device=t.device, **options
+    )
     return error(step(ours, data, names.split()), step(reference, t.data, names.split()))
 
 
@@ -228,6 +230,18 @@ def field(t: Trial) -> float:
         out = ours(part.x, part.edge_index)[positions]
     expected = [reference(t.data.x, t.data.edge_index)[index]]
     return max(error([x], expected) for x in (out, ours(part.x, part.edge_index)[positions]))
+
+
+def pruned(t: Trial, has_budget: bool) -> float:
+    (ours, reference), index = t.models(partial(chain, "GCN")), torch.tensor([9, 3])
+    data = t.sliced(memory_budget=t.count * 3200 if has_budget else None)
+    part, positions = data.receptive_field(index, 2)
+    found = []
+    for model, batch, rows in ((contained(ours), part, positions), (reference, t.data, index)):
+        out = model.eval()(batch.x, batch.edge_index)[rows]
+        out.sin().sum().backward()
+        found.append([out, *(x.grad for x in model.parameters())])
+    return error(*found)
 
 
 def training(t: Trial, own_group: bool = False) -> float:
@@ -361,9 +375,15 @@ CHECKS |= {
         partial(streamed, partial(pyg.GATv2Conv, WIDTH, 4, edge_dim=2), WITH_FEATURES)
     ),
     "budget, activations": Check(partial(streamed, partial(chain, "GCN", 128), "", contain=True)),
+    "budget, attention in rounds": Check(
+        partial(streamed, partial(chain, "GATv2", 64), "", contain=True)
+    ),
+    "budget, rows": Check(partial(streamed, GCN, WEIGHTED, divide_edges=True), ranks=2),
     "dropout": Check(partial(dropout, partial(chain, "GCN", dropout=0.4))),
     "dropout, attention": Check(partial(dropout, partial(GATV2, dropout=0.4))),
     "receptive field": Check(field),
+    "receptive field, pruned": Check(partial(pruned, has_budget=False)),
+    "receptive field, pruned, budget": Check(partial(pruned, has_budget=True)),
     "training and checkpoints": Check(training),
     "training and checkpoints, own group": Check(partial(training, own_group=True), ranks=2),
 }

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from itertools import chain, product
 from typing import Any, NamedTuple
 
@@ -168,6 +169,7 @@ class Choice(NamedTuple):
 
     def streamed(self, work: Workload, rates: Hardware, budget: int) -> Choice:
         size, placement = len(self.loads), self.placement
+        placement = placement and replace(placement, pipeline=False)
         holders = placement.transform_ranks if placement else size
         loads = (
             streamed_loads(work, rates, size, placement, self.grid, budget) if work.steps else ()
@@ -175,7 +177,9 @@ class Choice(NamedTuple):
         needs = min(self.needs, smallest_budget(least_room(work, holders)))
         busy = [load.busy for load in loads or self.loads]
         seconds = busy[0] + busy[-1] if placement else max(busy)  # T and P ranks take turns.
-        return self._replace(seconds=seconds, loads=loads or self.loads, needs=needs, streams=True)
+        return Choice(
+            placement, seconds, loads or self.loads, needs, self.resident, True, self.grid
+        )
 
 
 def _with_streaming(
@@ -270,7 +274,8 @@ def _choose(choices: list[Choice], strategy: str, budget: int | None) -> tuple[C
     fitting = [choice for choice in choices if budget is None or choice.needs <= budget]
     if not fitting:
         return min(choices, key=lambda choice: choice.needs), []
-    if strategy != "auto" and (first := fitting[0].placement):  # The scheduled split stands.
+    first = None if fitting[0].streams else fitting[0].placement
+    if strategy != "auto" and first:  # In a pipeline, the scheduled split stands.
         fitting = [
             x for x in fitting if x.placement and x.placement.transformers == first.transformers
         ]
