@@ -79,7 +79,7 @@ class Executor:
         # Activation checkpointing would replay forward only on the ranks that saved something.
         can_pipeline = outline.layers and not _compat.intercepts_saved_tensors()
         if rows.budget is not None:
-            rows = self.pruning.layout(0) if self.pruning else rows
+            rows = self.pruning.layout(self.pruning.last) if self.pruning else rows
             self.spills = Spills(rows, x.itemsize, outline.result_width)
         elif rows.placement is not None and can_pipeline and rows == rows.rows(rows.total):
             self.placement, self.schedule = rows.placement, Schedule.of(rows, outline.training)

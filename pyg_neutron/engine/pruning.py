@@ -14,15 +14,14 @@ from torch import Tensor
 from ..distributed import Layout
 from ..graph import Graph, Topology
 from ..graph.levels import Level, nodes_of
-from ..kernels.dense import put_rows
 from ..storage import Budget, FileArray
 from ..storage.selection import placed, taken
-from ..storage.streamed import stowed, streams
+from ..storage.streamed import blocks_of, in_memory, stowed, streams
 from ..tensor import NodeTensor, history_of, layout_of, local_of
 from ..tensor.rules.streaming import is_large, row_bytes
 from .steps import Aggregate, RowMap, Select, Step
 
-DENSE = 16 << 20  # Bytes. Up to here, the zeros of a result are written out.
+DENSE = 16 << 20  # Bytes. Up to here, a result is written out for all rows.
 
 
 def field_of(graph: object) -> Topology | None:
@@ -34,13 +33,14 @@ def field_of(graph: object) -> Topology | None:
 class Pruning:
     """It follows one call of a chain. `level` is that of the rows which `"x"` has."""
 
-    def __init__(self, field: Topology, rows: Layout) -> None:
+    def __init__(self, field: Topology, rows: Layout, last: int) -> None:
+        """`last` is the level of the chain's result."""
         assert field.outside is not None
-        self.field, self.rows = field, rows
+        self.field, self.rows, self.last = field, rows, last
         self.level = self.widest = field.outside.hops
 
     @classmethod
-    def of(cls, x: object, graph: Any) -> Pruning | None:
+    def of(cls, x: object, graph: Any, last: int) -> Pruning | None:
         if (field := field_of(graph)) is None or type(graph) is not Graph:
             return None
         if not isinstance(x, NodeTensor) or x.dim() != 2 or not x.is_floating_point():
@@ -49,7 +49,7 @@ class Pruning:
         is_usual = rows.budget is not None or (rows.placement is None and rows.row_groups == 1)
         if rows.ids is None or rows.positions is not None or not is_usual:
             return None
-        return cls(field, rows) if graph.prepared((rows.total,) * 2) is field else None
+        return cls(field, rows, last) if graph.prepared((rows.total,) * 2) is field else None
 
     def shrinks(self, level: int) -> bool:
         """Whether that level has at most half the rows of `"x"`."""
@@ -131,15 +131,23 @@ class Pruning:
         return NodeTensor(kept[own.source].clone(), rows, history_of(x))
 
     def restored(self, x: Tensor) -> Tensor:
-        """With a row for each node of the field. Those that were left out are zeros."""
+        """With a row for each node of the field. Those that were left out copy the first.
+
+        Zeros could become NaN in later code, and that would reach the gradient of its weights.
+        """
         if self.level == self.widest:
             return x
         own, rows, index = local_of(x), self.rows, self._index(self.widest, self.level)
+        own = placed(own, index, rows.count, rows.budget or Budget(1 << 61), _first_row(x))
         is_small = max(rows.counts) * row_bytes(own) <= DENSE and not is_large(own, rows)
-        if is_small and not streams(own):
-            return NodeTensor(put_rows(own, index, rows.count), rows, history_of(x))
-        own = placed(own, index, rows.count, rows.budget or Budget(1 << 61))
-        return NodeTensor(own, rows, history_of(x))
+        return NodeTensor(in_memory(own, "a result") if is_small else own, rows, history_of(x))
+
+
+def _first_row(x: Tensor) -> Tensor:
+    rows, (_, block) = layout_of(x), next(blocks_of(local_of(x).detach(), 1 << 10))
+    first = block[:1].clone() if len(block) else block.new_zeros(1, *block.shape[1:])
+    holder = next((rank for rank, count in enumerate(rows.counts) if count), 0)
+    return rows.group.broadcast(first, holder) if rows.group.size > 1 else first
 
 
 def _is_source(step: Step, at: int) -> bool:

@@ -12,12 +12,13 @@ from torch import Tensor
 from ..kernels import dense, memory
 from ..kernels.matrix import sum_dtype
 from .budget import ADVICE, Budget
-from .streamed import Computed, Streamed, blocks_of, put, spill, streams
+from .streamed import Computed, Streamed, blocks_of, depth_of, put, snapshot, spill, streams
 
 # Takes a block of each input, the number of its first row, and the weights.
 Run = Callable[[Sequence[Tensor], int, Sequence[Tensor]], Sequence[Tensor]]
 # On a CPU, a larger tensor leaves the cache, and may get fresh huge pages, which doubled the time.
 CPU_BYTES = 3 << 19
+DEEPEST = 8  # Computations that each read repeats. Beyond so many, a tensor is written out.
 
 
 def cached_rows(row_bytes: int, device: torch.device, rows: int) -> int:
@@ -36,6 +37,7 @@ class Blockwise:
         reduces: Whether `run` gives one row for each block.
         spills: Whether a result of a width goes to a file, by its number.
         deferred: A sample of the only result, if that is to be computed whenever it is read.
+        saves_copies: Whether the user may write to an input before backward.
     """
 
     name: str
@@ -46,6 +48,7 @@ class Blockwise:
     reduces: bool = False
     spills: Callable[[int, int], bool] | None = None
     deferred: Tensor | None = None
+    saves_copies: bool = False
 
     def __call__(self, inputs: Sequence[Tensor], weights: Sequence[Tensor]) -> list[Tensor]:
         return list(_Blockwise.apply(self, len(inputs), *inputs, *weights))
@@ -71,7 +74,8 @@ class _Blockwise(torch.autograd.Function):
         inputs, weights, device = tensors[:count], tensors[count:], tensors[0].device.type
         ctx.plan, ctx.count = replace(plan, spills=None), count
         ctx.autocast = (device, torch.get_autocast_dtype(device), torch.is_autocast_enabled(device))
-        ctx.save_for_backward(*tensors)
+        copies = plan.saves_copies and any(ctx.needs_input_grad)
+        ctx.save_for_backward(*(map(snapshot, tensors) if copies else tensors))
         if plan.deferred is not None:
             return (_deferred(ctx.plan, ctx.autocast, inputs, weights),)
         rows = max(1, -(-len(inputs[0]) // plan.size)) if plan.reduces else len(inputs[0])
@@ -89,8 +93,11 @@ class _Blockwise(torch.autograd.Function):
         dense.refuse_second_derivative(plan.name)
         wanted = [at for at, is_needed in enumerate(ctx.needs_input_grad[2:]) if is_needed]
         first, budget = saved[wanted[0]], plan.budget
-        is_alone = len(wanted) == 1 and wanted[0] < count and not (plan.reduces or first.is_leaf)
-        tensors, totals = [x.detach() for x in saved], dict[int, Tensor]()
+        # The gradient of a single input that streams, as a loss has, is computed when it is read.
+        depth, is_alone = depth_of(*saved, *grads) + 1, len(wanted) == 1 and wanted[0] < count
+        defers = is_alone and streams(first) and depth <= DEEPEST and not plan.reduces
+        tensors = [snapshot(x) if defers else x.detach() for x in saved]
+        grads, totals = tuple(map(snapshot, grads)) if defers else grads, dict[int, Tensor]()
 
         def parts(size: int) -> Iterator[tuple[int, Sequence[Tensor]]]:
             seeds = _in_step(grads, 1 if plan.reduces else size)
@@ -101,12 +108,11 @@ class _Blockwise(torch.autograd.Function):
                 leaves = [*(x.detach() for x in blocks), *weights]
                 yield start, _gradients(plan, autocast, start, leaves, count, wanted, seed)
 
-        if is_alone and streams(first) and budget is not None:  # As for a loss.
-            array = Computed(
-                tuple(first.shape),
-                first.dtype,
-                lambda step: (found[0] for _, found in parts(min(step, plan.size))),
-            )
+        def blocks(step: int) -> Iterator[Tensor]:
+            return (found[0] for _, found in parts(min(step, plan.size)))
+
+        if defers and budget is not None:
+            array = Computed(tuple(first.shape), first.dtype, blocks, depth)
             totals[wanted[0]] = Streamed.of(array, budget, first.device)
         else:
             totals = {at: _gradient_for(tensors[at], at >= count, budget) for at in wanted}
@@ -122,7 +128,7 @@ def _deferred(
     """From copies, since it may be read after the optimiser's step."""
     like, budget = plan.deferred, plan.budget
     assert like is not None and budget is not None
-    inputs, weights = ([x.detach().clone() for x in given] for given in (inputs, weights))
+    inputs, weights = (list(map(snapshot, given)) for given in (inputs, weights))
     for x in inputs:
         budget.hold(x)
 
@@ -132,7 +138,7 @@ def _deferred(
                 (out,) = plan.run(blocks, start, weights)
             yield out
 
-    array = Computed((len(inputs[0]), *like.shape[1:]), like.dtype, blocks)
+    array = Computed((len(inputs[0]), *like.shape[1:]), like.dtype, blocks, depth_of(*inputs) + 1)
     return Streamed.of(array, budget, like.device)
 
 

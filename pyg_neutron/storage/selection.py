@@ -1,4 +1,4 @@
-"""Chooses rows of a `Streamed`, and puts rows among zeros. Each is the other's backward.
+"""Chooses rows of a `Streamed`, and puts rows among others. Each is the other's backward.
 
 An `index` here ascends, and has no repeats.
 """
@@ -15,7 +15,7 @@ from torch import Tensor
 from ..kernels.dense import linear_map, take_rows
 from .arrays import ranges
 from .budget import Budget
-from .streamed import Computed, Reader, Streamed, blocks_of, streams
+from .streamed import Computed, Reader, Streamed, blocks_of, depth_of, snapshot, streams
 
 
 def taken(x: Any, index: Tensor, is_large: bool = False) -> Tensor:
@@ -50,7 +50,7 @@ def _taken(x: Any, index: Tensor, is_large: bool) -> Tensor:
         for start, block in blocks_of(x, step):
             yield block.index_select(0, _within(index, start, len(block)))
 
-    array = Computed((len(index), *x.shape[1:]), x.dtype, chosen)
+    array = Computed((len(index), *x.shape[1:]), x.dtype, chosen, depth_of(x) + 1)
     return x if len(index) == len(x) else Streamed.of(array, source.budget, x.device)
 
 
@@ -65,22 +65,27 @@ class _Placed(Computed):
     index: Tensor
 
 
-def placed(x: Tensor, index: Tensor, count: int, budget: Budget) -> Tensor:
-    """`count` rows that take no memory: `x` at `index`, and zeros elsewhere."""
+def placed(
+    x: Tensor, index: Tensor, count: int, budget: Budget, filler: Tensor | None = None
+) -> Tensor:
+    """`count` rows that take no memory: `x` at `index`, and zeros or a constant row elsewhere."""
     is_large = streams(x)
 
     def run(x: Tensor) -> Tensor:
-        rows, shape = x.detach(), (count, *x.shape[1:])
+        rows, shape = snapshot(x), (count, *x.shape[1:])
 
-        def among_zeros(step: int) -> Iterator[Tensor]:
+        def blocks(step: int) -> Iterator[Tensor]:
             reader = Reader(block for _, block in blocks_of(rows, step))
             for start, stop in ranges(count, step):
                 places = _within(index, start, stop - start)
                 part = reader.take(len(places))
                 if len(places) < stop - start:
-                    part = part.new_zeros(stop - start, *shape[1:]).index_copy_(0, places, part)
+                    out = part.new_empty(stop - start, *shape[1:])
+                    out = out.zero_() if filler is None else out.copy_(filler)
+                    part = out.index_copy_(0, places, part)
                 yield part
 
-        return Streamed.of(_Placed(shape, x.dtype, among_zeros, rows, index), budget, x.device)
+        array = _Placed(shape, x.dtype, blocks, depth_of(x) + 1, rows, index)
+        return Streamed.of(array, budget, x.device)
 
     return linear_map(x, run, lambda grad: taken(grad, index, is_large))

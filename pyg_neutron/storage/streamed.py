@@ -53,6 +53,7 @@ class Computed:
     shape: tuple[int, ...]
     dtype: torch.dtype
     blocks: Callable[[int], Iterator[Tensor]]  # At least one, each of at most so many rows.
+    depth: int
 
 
 @dataclass(eq=False)
@@ -192,6 +193,27 @@ class Streamed(Tensor):
 def streams(x: Any) -> bool:
     """Whether `x` is in a file, row after row."""
     return isinstance(x, Streamed) and x.source.resident is None and not x.flipped
+
+
+def in_memory(x: Tensor, name: str) -> Tensor:
+    """Differentiable. `name` is the operation that a refusal names."""
+    if not isinstance(x, Streamed):
+        return x
+    return torch.cat([x]) if x.requires_grad else x.whole(name)
+
+
+def snapshot(x: Tensor) -> Tensor:
+    """A copy for what is computed later, which no edit reaches. Axes that merely repeat stay so."""
+    x = x.detach()
+    if 0 not in x.stride() or isinstance(x, Streamed):
+        return x.clone()
+    return x[tuple(slice(None if step else 1) for step in x.stride())].clone().expand(x.shape)
+
+
+def depth_of(*tensors: Any) -> int:
+    """How many computations, one inside another, it takes to read them."""
+    arrays = [x.source.array for x in tensors if streams(x)]
+    return max((array.depth for array in arrays if isinstance(array, Computed)), default=0)
 
 
 def blocks_of(x: Any, step: int) -> Iterator[tuple[int, Tensor]]:

@@ -24,7 +24,7 @@ from ..distributed.layout import Layout
 from ..distributed.ledger import Changing
 from ..kernels.eager import eager
 from ..kernels.memory import are_aliases
-from ..storage.streamed import streams
+from ..storage.streamed import in_memory, streams
 
 
 class NodeTensor(Tensor):
@@ -77,7 +77,7 @@ class NodeTensor(Tensor):
         whole = self._gather("full")
         if self._rows.group.size > 1:
             return whole
-        return torch.cat([whole]) if streams(whole) else whole.clone()
+        return in_memory(whole, "full") if streams(whole) else whole.clone()
 
     def _gather(self, name: str) -> Tensor:
         with Agreement(self._rows.group, name) as agreement:

@@ -141,6 +141,26 @@ def test_each_layer_has_only_the_rows_and_edges_that_are_read(budget):
     assert seen == [first, second, second]  # The constant input is propagated once.
 
 
+@pytest.mark.ranks(1, 2)
+@pytest.mark.parametrize("dense", [0, 1 << 20])
+def test_code_after_the_chain_may_propagate_and_normalise(dense):
+    data, reference = graph(), modules(["gcn", "sage", "gcn"], [5, 6, 6, 3])
+    layers, found = pn.parallelize(copy.deepcopy(reference)), []
+    field, positions = pn.FeatureSlicedData.from_data(data).receptive_field(INDEX, 3)
+    chain = pn.DecoupledSequential(*layers[:3], reorder=False)
+    with mock.patch.object(pruning, "DENSE", dense):
+        hidden = [in_pyg(reference[:3], data, False), chain(field.x, field.edge_index)]
+    for z, last, batch, index in zip(
+        hidden, (reference[4], layers[4]), (data, field), (INDEX, positions), strict=True
+    ):
+        found.append(
+            loss_rows(last(z / z.norm(dim=1, keepdim=True), batch.edge_index), batch.y, index)
+        )
+    assert_same(*found)
+    assert_same_gradients(layers, reference)
+    assert hidden[1].detach().numpy().shape == (field.num_nodes, 6)
+
+
 @pytest.mark.ranks(2)
 def test_a_model_deeper_than_its_field_is_refused():
     field, _ = pn.FeatureSlicedData.from_data(graph()).receptive_field(INDEX, 2)

@@ -4,6 +4,7 @@ import copy
 import errno
 import os
 import tempfile
+from functools import reduce
 from unittest import mock
 
 import pytest
@@ -142,6 +143,8 @@ LOSSES = {
     "ids": lambda out, d: out[torch.tensor([7, -1, 7, 300])].square().sum(),
     "features": lambda out, d: F.mse_loss(F.linear(out, torch.ones(WIDE, 81, **DOUBLE)), d.x),
     "twice": lambda out, d: out.sigmoid().sum() + (out * 2 + 1).square().mean(1).mean(),
+    "maximum": lambda out, d: out.max(1).values.sum(),
+    "long": lambda out, d: reduce(lambda x, _: x.sin() + 1, range(6), out).sum(),
     "few": lambda out, d: out[torch.arange(NODES) % 90 == 0].tanh().sum(),
 }
 
@@ -173,6 +176,22 @@ def test_metrics_and_tables_read_the_result_as_it_was(tmp_path):
         assert_same(torch.tensor(table["score_80"].to_numpy()), expected[:, 80])
     with pytest.raises(ValueError, match=r"too small for .* on a whole"):
         out.std(0)
+
+
+@pytest.mark.ranks(1, 2)
+def test_later_edits_reach_no_gradient_and_batch_norm_sees_all_rows():
+    data, reference, found = graph(), chain(pyg.GCNConv(WIDE, WIDE)), []
+    ours = pn.FeatureSlicedData.from_data(data, memory_budget="3MiB")
+    for model, batch in ((reference, data), (copy.deepcopy(reference), ours)):
+        out, other = model(batch.x, batch.edge_index), data.x.clone()
+        (grad,) = torch.autograd.grad(F.mse_loss(out, other), out, retain_graph=True)
+        loss = (out + other).sin().sum()
+        other.zero_()
+        loss.backward()
+        norm = nn.BatchNorm1d(WIDE).double()
+        found.append([grad, model[0].bias.grad, norm(out.detach()), norm.running_var])
+    assert streams(out._local) or size() > 1
+    assert_same(*found)
 
 
 @pytest.mark.ranks(1, 2)

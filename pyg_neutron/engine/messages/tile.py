@@ -16,7 +16,7 @@ from ...graph import Graph
 from ...graph.stored import StoredTopology
 from ...ops.blocks import EdgesByTarget
 from ...ops.expressions import Expression
-from ...storage import Streamed
+from ...storage.streamed import in_memory
 from ...tensor import NodeTensor, facts_of, layout_of, local_of
 from ...tensor.equality import equal_on_all_ranks
 from ...tensor.node_view import NodeView, divided_axis, divided_rows, on_axis, rows_first
@@ -107,7 +107,7 @@ class EdgeTile:
         plain = list({id(x): x for x in given if not isinstance(x, NodeTensor | NodeView)}.values())
         self.require_equal([x for x in plain if id(x) not in trusted])
         whole = [x for x, input in zip(given, inputs, strict=True) if input.reads == "whole"]
-        shared = iter(replicate_all(list(map(self._in_memory, whole)), self.group))
+        shared = iter(replicate_all([in_memory(x, self.name) for x in whole], self.group))
         return [
             next(shared) if input.reads == "whole" else self._rows(x, input)
             for x, input in zip(given, inputs, strict=True)
@@ -135,16 +135,11 @@ class EdgeTile:
             else:
                 own = collectives.shard(first, self.layout(input.reads))
             if not (self.streams and input.reads == "edges") or own.requires_grad:
-                own = self._in_memory(own)
+                own = in_memory(own, self.name)
             with Agreement(self.group, self.name, defer=True) as agreement:
                 agreement.require(facts_of(first, "an argument"))
             self._tiles[key] = (x, own)  # Holding `x` keeps its id from being reused.
         return self._tiles[key][1]
-
-    def _in_memory(self, x: Tensor) -> Tensor:
-        if not isinstance(x, Streamed):
-            return x
-        return torch.cat([x]) if x.requires_grad else x.whole(self.name)
 
     def _own_edges(self, x: Tensor) -> Tensor:
         return collectives.shard(x, self.edge_layout)

@@ -100,7 +100,7 @@ class DecoupledSequential(Module):
             )
         layers = sum(link.arity > 1 for link in self._links)
         levels = self._levels(x, edge_index, edge_weight, last)
-        pruning = Pruning.of(x, edge_index) if levels else None
+        pruning = Pruning.of(x, edge_index, levels[len(self) - 1]) if levels else None
         facts = (layers, self.reorder, self.recompute, self.training, _last_width(self))
         executor = self._executor({"x": x}, Outline(*facts, pruning))
         for at, link in enumerate(self._links):
@@ -121,7 +121,7 @@ class DecoupledSequential(Module):
     def _levels(
         self, x: Tensor, graph: Adj, weight: Tensor | None, last: int | None
     ) -> dict[int, int]:
-        """On a receptive field, the hops after each of the last modules that can be pruned."""
+        """On a receptive field, the level of each of the last modules that can be pruned."""
         if (field := field_of(graph)) is None:
             return {}
         levels: dict[int, int] = {}
@@ -142,7 +142,8 @@ class DecoupledSequential(Module):
                 f"This model propagates {depth} times, but the receptive field was taken for "
                 f"{field.outside.hops}. Call receptive_field with num_hops={depth}"
             )
-        return levels
+        # Whatever hops the chain leaves over may be for layers after it.
+        return {at: after + field.outside.hops - depth for at, after in levels.items()}
 
     def _decoupled(self, conv: Any, x: Tensor, graph: tuple[Any, ...], is_last: bool) -> list[Step]:
         """The last layer takes all hops. The others keep only their T tasks."""

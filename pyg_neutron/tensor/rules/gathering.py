@@ -14,6 +14,7 @@ from ...distributed import collectives, notes
 from ...distributed.agreement import Agreement, close_on_all_ranks
 from ...kernels.eager import eager
 from ...kernels.memory import are_aliases
+from ...storage.streamed import in_memory
 from ..node_tensor import NodeTensor
 from ..node_view import NodeView
 from .call import Call, leaves, map_tensors
@@ -163,6 +164,8 @@ def gathered(call: Call, below_autograd: bool = False) -> Any:
         else:
             continue
         copies[id(copy)] = copy
+    if call.name in ("numpy", "tolist", "__array__"):  # These bypass the dispatcher.
+        wholes = {at: in_memory(x, call.name) for at, x in wholes.items()}
     with _compat.DisableTorchFunctionSubclass():
         result = call.mapped(lambda x: wholes.get(id(x), x)).run()
     # torch does not count the writes of these, nor those through `.data`.

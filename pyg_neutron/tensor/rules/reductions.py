@@ -19,6 +19,7 @@ from ..node_tensor import NodeTensor
 from .call import RULES, Call, leaves, rule
 from .local import localize, locally
 from .rowwise import pointwise, spares_rows
+from .streaming import must_stream
 
 
 def warn_if_partial(rows: Layout, name: str) -> None:
@@ -172,7 +173,8 @@ def _batch_norm(call: Call) -> Any:
         return NotImplemented
     if options["training"]:
         warn_if_partial(x._rows, call.name)
-    if not options["training"] or x._rows.group.size == 1:
+    is_all_here = x._rows.group.size == 1 and not must_stream([x._local], x._rows)
+    if not options["training"] or is_all_here:
         return locally(call, [x])
     affine = Call(call.func, (x, options["weight"], options["bias"]), {})
     if x.numel() <= x.size(1) or (found := localize(affine, [x])) is None:

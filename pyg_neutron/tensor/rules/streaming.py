@@ -11,9 +11,9 @@ from torch import Tensor
 
 from ...distributed.layout import Layout
 from ...kernels.memory import are_aliases
-from ...storage.blockwise import Blockwise, cached_rows
-from ...storage.streamed import streams
-from .call import Call
+from ...storage.blockwise import DEEPEST, Blockwise, cached_rows
+from ...storage.streamed import depth_of, streams
+from .call import Call, leaves, map_tensors
 
 COPIES = 12  # Of a block: the operands, what backward saves and makes, and the files' buffers.
 
@@ -33,8 +33,8 @@ def must_stream(on_rows: Sequence[Tensor], rows: Layout) -> bool:
 
 def by_blocks(
     run: Callable[[Call, int], Any], call: Call, on_rows: Sequence[Tensor], rows: Layout
-) -> Tensor | None:
-    """`run(call, count)` on the stored rows, or `None` if it makes no new tensor with such rows.
+) -> Any:
+    """`run(call, count)` on the stored rows, or `None` unless it makes new tensors with such rows.
 
     A large result is computed whenever it is read.
     """
@@ -43,31 +43,43 @@ def by_blocks(
     known = dict(zip(map(id, (*on_rows, *weights)), slots, strict=True))
     template = call.mapped(lambda x: known[id(x)])
 
-    def on_block(blocks: Sequence[Tensor], row: int, weights: Sequence[Tensor]) -> list[Tensor]:
+    def on_block(blocks: Sequence[Tensor], weights: Sequence[Tensor]) -> Any:
         given = dict(zip(map(id, slots), (*blocks, *weights), strict=True))
-        return [run(template.mapped(lambda slot: given[id(slot)]), len(blocks[0]))]
+        return run(template.mapped(lambda slot: given[id(slot)]), len(blocks[0]))
 
-    count = 3 + (rows.count == 3)  # A call that names the number of rows must not pass.
-    samples = [_sample(x, count) for x in on_rows]
     if call.in_place or rows.budget is None:
         return None
+    count = 3 + (rows.count == 3)  # A call that names the number of rows must not pass.
+    samples = [_sample(x, count) for x in on_rows]
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            (like,) = on_block(samples, 0, weights)
+            likes = leaves(result := on_block(samples, weights))
     except (RuntimeError, IndexError, ValueError):
         return None  # torch words the error by the true shapes.
-    if not isinstance(like, Tensor) or like.shape[:1] != (count,):
+    if not likes or not all(isinstance(x, Tensor) and x.shape[:1] == (count,) for x in likes):
         return None
-    if any(are_aliases(like, x) for x in samples):
+    if any(are_aliases(like, x) for like in likes for x in samples):
         return None
-    widest = max(map(row_bytes, (like, *samples)))
-    size = cached_rows(widest, like.device, rows.budget.rows(widest, COPIES, like.device))
-    deferred = like.detach() if is_large(like, rows) else None
-    name = f"'{call.name}' of a streamed tensor"
-    plan = Blockwise(name, on_block, on_block, size, rows.budget, deferred=deferred)
-    with torch.set_grad_enabled(like.requires_grad):
-        return plan(on_rows, weights)[0]
+
+    def on_each(blocks: Sequence[Tensor], row: int, weights: Sequence[Tensor]) -> list[Tensor]:
+        return leaves(on_block(blocks, weights))
+
+    widest, device = max(map(row_bytes, (*likes, *samples))), likes[0].device
+    large = [is_large(like, rows) for like in likes]
+    plan = Blockwise(
+        name=f"'{call.name}' of a streamed tensor",
+        run=on_each,
+        again=on_each,
+        size=cached_rows(widest, device, rows.budget.rows(widest, COPIES, device)),
+        budget=rows.budget,
+        spills=lambda at, width: large[at],
+        deferred=likes[0].detach() if large == [True] and depth_of(*on_rows) < DEEPEST else None,
+        saves_copies=True,
+    )
+    with torch.set_grad_enabled(any(like.requires_grad for like in likes)):
+        outs = iter(plan(on_rows, weights))
+    return map_tensors(lambda _: next(outs), result)
 
 
 def _sample(x: Tensor, count: int) -> Tensor:
