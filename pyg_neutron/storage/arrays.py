@@ -77,6 +77,11 @@ class FileArray:
             rest, at = rest[count:], at + count
         return out
 
+    def announce(self, start: int, stop: int) -> None:
+        """These rows will be read next."""
+        if hasattr(os, "posix_fadvise") and (size := (stop - start) * self.row_bytes):
+            os.posix_fadvise(self.file.descriptor, self._at(start), size, os.POSIX_FADV_WILLNEED)
+
     def write(self, start: int, block: Tensor) -> None:
         block = block.to("cpu", self.dtype).resolve_conj().resolve_neg().contiguous()
         rest, at = raw(block), self._at(start)
@@ -152,6 +157,11 @@ class Tiled:
                     part = block[top:bottom, left - first : right - first]
                     yield tile, (start + top, start + bottom), slice(left - at, right - at), part
 
+    def announce(self, start: int, stop: int) -> None:
+        for at, tile in self.tiles.items():
+            if isinstance(tile, FileArray) and -TILE < at - self.first < self.shape[1]:
+                tile.announce(start, stop)
+
     def read(self, start: int, stop: int, out: Tensor, first: int = 0) -> Tensor:
         """Fills `out` from column `first` on."""
         for tile, rows, columns, part in self._pieces(start, out, first):
@@ -176,6 +186,12 @@ def stream(
     link, largest = _FileLink(device), max(stop - start for start, stop in parts)
     with torch.inference_mode(False):
         buffers = [[link.buffer(a, largest) for a in arrays] for _ in parts[:2]]
+    if device.type == "cpu":  # A thread would take a core from torch's, so the system reads ahead.
+        for at, part in enumerate(parts):
+            for array in arrays if at + 1 < len(parts) else ():
+                array.announce(*parts[at + 1])
+            yield link.send(arrays, buffers[at % 2], *part)[0]
+        return
 
     def load(at: int) -> Any:
         link.wait_until_free(at % 2)

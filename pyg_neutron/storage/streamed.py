@@ -76,7 +76,7 @@ class Source:
         if isinstance(self.array, Computed):
             reader = Reader(self.array.blocks(step))
             found = (reader.take(stop - start).to(self.device) for start, stop in parts)
-        else:  # Handing a small block from one thread to another costs more than reading it.
+        else:  # Small reads would cost more in Python than in the file.
             reads = stream(
                 [self.array], ranges(count, max(1, usual // 2 // step) * step), self.device
             )
