@@ -26,7 +26,7 @@ from ..storage.external import ENTRY_BYTES, position_dtype
 from ..storage.streamed import streams
 from ..tensor import NodeTensor, group_of, history_of, layout_of, local_of, placement_of
 from ..tensor.rules.gathering import whole_of
-from .attributes import Place, attributes, name_of
+from .attributes import Place, attributes, is_on_edges, name_of
 from .budgeting import budget_of
 
 # For each node: masks, distances and positions, the field's ids and degrees, and a sort's pointers.
@@ -134,8 +134,8 @@ def _reached(
 
 
 def _is_on_edges(name: str, x: Any, count: int, kind: Any) -> bool:
-    is_named = kind is not None or "edge" in name
-    return isinstance(x, Tensor) and x.shape[:1] == (count,) and is_named and "index" not in name
+    """An edge type has no other rows, so there the name does not count."""
+    return isinstance(x, Tensor) and is_on_edges(f"edge {name}" if kind else name, x.shape, count)
 
 
 def _lists_nodes(name: str, x: Tensor, count: int) -> bool:

@@ -29,7 +29,7 @@ _METADATA = {
         getattr(Tensor, name).__get__
         for name in ("shape", "ndim", "dtype", "device", "layout", "requires_grad", "is_nested")
     ),
-    *(getattr(Tensor, name).__get__ for name in ("is_cpu", "is_cuda", "is_sparse")),
+    *(getattr(Tensor, name).__get__ for name in ("is_cpu", "is_cuda", "is_meta", "is_sparse")),
 }
 
 

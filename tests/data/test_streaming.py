@@ -91,7 +91,9 @@ def test_sums_under_every_strategy():
 def test_a_plan_streams_if_it_does_not_fit(strategy):
     data, model = graph(), gcn()
     rates = {"dense": 1e12, "memory": 1e11, "exchange": 1e10}
-    plan = pn.make_plan(model, data, strategy=strategy, memory_budget="1MiB", hardware=rates)
+    stored = pn.FeatureSlicedData.from_data(data, memory_budget="1MiB")
+    plan = pn.make_plan(model, stored, strategy=strategy, hardware=rates)
+    assert "_csr" not in vars(stored.edge_index._topology) and stored.edge_index._index is None
     assert plan.streams and plan.strategy == strategy
     for given in (data, pn.FeatureSlicedData.from_data(data, memory_budget="5MiB")):
         ours = plan.place(given)
