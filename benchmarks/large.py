@@ -1,6 +1,6 @@
-"""Graphs in files: time and memory under a budget, and scaling. Linux only.
+"""Graphs in files: time and memory under a budget. Linux only.
 
-Each trial is a process of its own. The files take up to 8 GiB in the folder.
+Each trial is a process of its own. The files take up to 5 GiB in the folder.
 """
 
 import argparse
@@ -27,8 +27,6 @@ MIB = 1 << 20
 # Nodes, directed edges, and the widths of the model.
 SHAPES = {
     "reddit": (233_000, 114_600_000, (602, 256, 41)),
-    "products": (2_450_000, 124_000_000, (100, 64, 47)),
-    "products-tenth": (245_000, 12_400_000, (100, 64, 47)),
     "dense": (60_000, 60_000_000, (1400, 32, 8)),
 }
 
@@ -161,17 +159,6 @@ def under_budget(name, kind, budget, options):
     print(f" The losses differ by {error:.1e}")
 
 
-def scaling(options):
-    found = []
-    for name in ("products-tenth", "products"):
-        folder, widths = prepared(name, options)
-        print(f"GCN on {name}, a budget of 4GiB")
-        show("convert", converted := trial(convert, folder, "4GiB"))
-        show("epoch", trained := trial(train, folder, "4GiB", "GCN", widths, options.epochs))
-        found.append((converted["seconds"], trained["seconds"]))
-    print("  {:.1f}x to convert, {:.1f}x to train".format(*np.divide(found[1], found[0])))
-
-
 def ring_step(folder, budget, reach):
     """One step of a GCN, and its error from the closed form."""
     data = pn.FeatureSlicedData.load(Path(folder, "graph"), memory_budget=budget)
@@ -210,7 +197,6 @@ def ring(options):
 PARTS = {
     "gcn": lambda options: under_budget("reddit", "GCN", "350MiB", options),
     "attention": lambda options: under_budget("dense", "GATv2", "190MiB", options),
-    "scaling": scaling,
     "ring": ring,
 }
 
