@@ -12,6 +12,7 @@ from torch.nn import Module
 from ..distributed import Layout, collectives, notes
 from ..distributed.agreement import Agreement, close_on_all_ranks
 from ..engine.inputs import whole_parameters
+from ..graph import Graph
 from ..graph.forms import is_matrix
 from ..kernels.digest import digest
 from ..kernels.eager import eager
@@ -65,6 +66,7 @@ def _is_graph(x: Any) -> bool:
 
 
 def _fingerprint(graph: Any) -> str:
+    graph = graph._materialize() if isinstance(graph, Graph) else graph
     return digest(graph) if isinstance(graph, Tensor) else digest(*graph.csr()[:2])
 
 

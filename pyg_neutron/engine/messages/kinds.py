@@ -96,7 +96,8 @@ def _is_lookup(call: Call, operands: Sequence[Expression]) -> bool:
         return call.kwargs.get("padding_idx") is None
     if call.name == "index_select":
         return call.get(1, "dim") == 0
-    return isinstance(call.args[1], Tensor)
+    index = call.args[1]  # torch 2.8 wraps it in a tuple.
+    return isinstance(index[0] if isinstance(index, tuple) and len(index) == 1 else index, Tensor)
 
 
 def cast_on(device: torch.device) -> torch.dtype | None:
