@@ -15,8 +15,10 @@ from typing import NoReturn
 
 from .. import __version__
 from ..distributed import failures
+from ..kernels.memory import is_out_of_memory
+from .running import is_expected
 
-COMMANDS = ("train", "convert", "plan", "check")
+COMMANDS = ("train", "predict", "convert", "plan", "check")
 
 
 class _Parser(argparse.ArgumentParser):
@@ -49,8 +51,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         print(f"pyg-neutron {args.command}: interrupted", file=sys.stderr)
         return 130
-    except (ValueError, OSError, ModuleNotFoundError) as error:
-        if os.environ.get("PYG_NEUTRON_TRACEBACK"):
+    except Exception as error:
+        if not is_expected(error) or os.environ.get("PYG_NEUTRON_TRACEBACK"):
             raise
         if not failures.is_consequence(error) or os.environ.get("LOCAL_RANK", "0") == "0":
             print(f"pyg-neutron {args.command}: {_one_line(error)}", file=sys.stderr, flush=True)
@@ -60,6 +62,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _one_line(error: Exception) -> str:
+    if is_out_of_memory(error):
+        return "out of memory. Pass a --memory-budget that this machine or its GPU has free"
     if isinstance(error, OSError) and error.filename is not None:
         return f"{error.filename}: {error.strerror}"
     return " ".join(str(error).split())

@@ -4,17 +4,12 @@ from __future__ import annotations
 
 import argparse
 import sys
-import warnings
-from pathlib import Path
+from typing import Any
 
-from ..io.store.manifest import read_manifest
+from ..distributed import Group
+from .tables import add_table_arguments, converted, has_type, table_options
 
-_TABLES = {
-    "nodes": "a table whose rows are the nodes, in order (default: --features)",
-    "features": "a table for x; it may also have a label and a split column",
-    "labels": "a table for y",
-    "splits": "a table that says train, val or test for each node",
-}
+_AS_THEY_ARE = ("memory_budget", "progress", "dry_run", "keep", "categories", "scale", "like")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -22,73 +17,49 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("source", help="a table of edges, an unpacked OGB folder, or with --root a dataset's name")
     add("path", help="the folder to write; a graph that was saved there is replaced")
     add("--root", metavar="FOLDER", help="where datasets such as Cora or ogbn-arxiv are kept")
-    add("--undirected", action="store_true", help="store each joined pair once in each direction")
+    add("--dry-run", action="store_true", help="show what the first rows give, and write nothing")
     add("--memory-budget", metavar="SIZE", help="what the conversion may use, such as 2GiB")
     add("--progress", action=either, help="show progress bars (default: on a terminal)")
-    add = parser.add_argument_group("tables (text, .parquet or .npy)").add_argument
-    for name, summary in _TABLES.items():
-        add(f"--{name}", metavar="FILE", help=summary)
-    add("--num-nodes", type=int, metavar="N", help="the ids are the numbers from 0 to N - 1")
-    add("--header", action=either, help="whether all text tables have a header")
-    for flag, what in [("--header-in", "a"), ("--no-header-in", "no")]:
-        summary = f"says that a table (edges, labels, ...) has {what} header; may be repeated"
-        add(flag, action="append", default=[], metavar="TABLE", help=summary)
-    add(
-        "--separator",
-        action="append",
-        type=_pair,
-        metavar="TABLE=MARK",
-        help=r"what separates a table's cells, as in 'edges=,' or 'labels=\t'; may be repeated",
-    )
-    add(
-        "--missing-label",
-        action="append",
-        dest="missing_labels",
-        metavar="TEXT",
-        help="a text that means no label (default: NA and the like); may be empty or repeated",
-    )
-    add("--text-ids", action=either, help="whether ids are text (default: the first rows decide)")
-    add(
-        "--column",
-        action="append",
-        type=_pair,
-        metavar="ROLE=NAME",
-        help="names a column, as in source=buyer; 'id=' says that none holds ids; may be repeated",
-    )
+    add_table_arguments(parser)
 
+    add = parser.add_argument_group("features", "By default, all columns of numbers.").add_argument
+    add("--keep", action="append", metavar="COLUMN", help="use only these of their table")
+    add(
+        "--category", action="append", dest="categories", metavar="COLUMN", help="one-hot encode it"
+    )
+    add("--scale", action="store_true", help="give each number the mean 0 and the deviation 1")
+    add("--like", metavar="FOLDER", help="read and encode as for this converted graph or run")
 
-def _pair(text: str) -> tuple[str, str | None]:
-    role, equals, name = text.partition("=")
-    if not equals:
-        raise argparse.ArgumentTypeError(f"expected two parts with = between them (got {text!r})")
-    return role, name or None
+    about = "With these, give each table of nodes as TYPE=FILE, as in --features user=users.csv."
+    add = parser.add_argument_group("node types", about).add_argument
+    add("--node-types", metavar="TYPES", help="of the table of edges: user,item or user,rates,item")
+    add("--edges", action="append", default=[], metavar="TYPES=FILE", help="another such table")
 
 
 def run(args: argparse.Namespace) -> None:
-    from ..io.importers import convert
+    options = table_options(args) | {name: vars(args)[name] for name in _AS_THEY_ARE}
+    summary, doubts = converted(_source(args), args.path, **options)
+    for doubt in doubts:
+        print(f"pyg-neutron convert: warning: {doubt}", file=sys.stderr)
+    if Group.join().rank == 0:
+        print(summary)
+
+
+def _source(args: argparse.Namespace) -> Any:
     from ..io.importers.datasets import locate
 
-    names = (*_TABLES, "num_nodes", "undirected", "header", "text_ids", "memory_budget", "progress")
-    options = {name: getattr(args, name) for name in names}
-    options["missing_labels"] = args.missing_labels
-    if args.separator:
-        options["separator"] = {k: x and x.replace(r"\t", "\t") for k, x in args.separator}
-    if told := dict.fromkeys(args.header_in, True) | dict.fromkeys(args.no_header_in, False):
-        if args.header is not None:
-            raise ValueError("--header and --no-header are for all tables. Name each one instead")
-        options["header"] = told
-    source = args.source if args.root is None else locate(args.source, args.root)
-    with warnings.catch_warnings(record=True) as caught:
-        convert(source, args.path, columns=args.column and dict(args.column), **options)
-    for warning in caught:
-        print(f"pyg-neutron convert: {warning.message}", file=sys.stderr)
-    print(f"Wrote {args.path}: {_summary(args.path)}")
-
-
-def _summary(path: str) -> str:
-    content = read_manifest(Path(path))
-    nodes, edges = (sum(entry["count"] for entry in content[key]) for key in ("nodes", "edges"))
-    parts = [f"{nodes:,} nodes", f"{edges:,} edges"]
-    for entry in content["attributes"]:
-        parts.append(entry["name"] + (str(entry["array"]["shape"]) if "array" in entry else ""))
-    return ", ".join(dict.fromkeys(parts))
+    first = args.source if args.node_types is None else f"{args.node_types}={args.source}"
+    if not (args.edges or args.node_types or ("," in first.partition("=")[0] and has_type(first))):
+        return args.source if args.root is None else locate(args.source, args.root)
+    tables = {}
+    for text in [first, *args.edges]:
+        types, equals, file = text.partition("=")
+        if not equals:
+            raise ValueError(
+                "With several tables of edges, each needs its types: --node-types user,rates,item "
+                f"for the first, and --edges user,follows,user=FILE for the others (got {text!r})"
+            )
+        if (type_ := tuple(types.split(","))) in tables:
+            raise ValueError(f"Two tables of edges have the types {types}. Name their relations")
+        tables[type_] = file
+    return tables

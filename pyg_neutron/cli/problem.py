@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,14 +12,17 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch_geometric.data import HeteroData
 
 from ..data import FeatureSlicedData
 from ..data.generators import communities
 from ..distributed import Group
 from ..distributed.agreement import Agreement
+from ..io.encodings import recorded_encoding
 from ..kernels.digest import digest
 from ..tensor import NodeTensor
+from .metrics import average_precision, balanced_accuracy, roc_auc
+from .models import check_graph
+from .outputs import Decoding
 
 METRICS = {"classes": "accuracy", "multilabel": "roc_auc", "regression": "rmse"}
 SPLITS = {"train": ["train"], "val": ["val", "valid"], "test": ["test"]}
@@ -54,6 +57,16 @@ def open_graph(name: str, root: str | None, **options: Any) -> Any:
     return FeatureSlicedData.from_data(source, src=0, **options)
 
 
+def encoding_of_graph(name: str, root: str | None) -> dict[str, Any] | None:
+    return recorded_encoding(name) if source_of(name, root) is None else None
+
+
+def check_labels(data: Any) -> None:
+    check_graph(data)
+    if not isinstance(y := data.y, NodeTensor) or y.dim() > 2 or not y.numel():
+        raise ValueError("The graph has no label 'y' for each node. Convert it with its labels")
+
+
 def _whole(x: Tensor) -> Tensor:
     return x.full() if isinstance(x, NodeTensor) else x
 
@@ -61,14 +74,9 @@ def _whole(x: Tensor) -> Tensor:
 class Problem:
     """Prediction for nodes. A node whose label is NaN, or a negative class, is in no split."""
 
-    def __init__(self, data: Any, task: str) -> None:
-        if isinstance(data, HeteroData):
-            raise ValueError("This graph has node types, which need a script: see examples/rgcn.py")
-        if "edge_index" not in data:
-            raise ValueError("The graph has no 'edge_index'. Convert it with its edges")
-        if not isinstance(y := data.y, NodeTensor) or y.dim() > 2 or not y.numel():
-            raise ValueError("The graph has no label 'y' for each node. Convert it with its labels")
-        y = y.reshape(len(y), -1)
+    def __init__(self, data: Any, task: str, class_weights: str = "none") -> None:
+        check_labels(data)
+        y = data.y.reshape(len(data.y), -1)
         filled = y.nan_to_num(0.0) if y.is_floating_point() else y.long()
         low, high = filled.min().item(), filled.max().item()
         is_whole = bool((filled == filled.long()).all())
@@ -88,17 +96,49 @@ class Problem:
         y = filled[:, 0].long() if self.task == "classes" else filled.float()
         self.targets = {name: y[mask] for name, mask in self.masks.items()}
         self.outputs = int(high) + 1 if self.task == "classes" else y.size(1)
-        self.metric, self.names = METRICS[self.task], getattr(data, "class_names", None)
+        self.metrics = [METRICS[self.task]]
+        self.decoding = Decoding(self.task, getattr(data, "class_names", None))
         train = self.targets["train"]
         if train.min() == train.max():
             raise ValueError(
                 f"Every training node has the label {train.max().item()}. Classes count from 0, "
                 "and a negative one means that there is no label"
             )
-        if self.task == "regression":  # The model learns standardised values.
-            self.mean = train.mean(0)
-            self.scale = (train - self.mean).square().mean(0).sqrt().clamp(min=1e-12)
+        if self.task == "regression":
+            mean = self.decoding.mean = train.mean(0)
+            self.decoding.scale = (train - mean).square().mean(0).sqrt().clamp(min=1e-12)
         self.fingerprint = digest(_whole(y), *self.masks.values())
+
+        self.pair: tuple[int, int] | None = None  # Of two classes, the negative and the positive.
+        if self.task == "classes":
+            self.sizes = {
+                k: _whole(x).bincount(minlength=self.outputs) for k, x in self.targets.items()
+            }
+            self._find_pair()
+        self.weights = self._balanced_weights() if class_weights == "balanced" else None
+        is_balanced = self.weights is not None and self.task == "classes"
+        self.metrics += ["balanced_accuracy"] * is_balanced
+        self.judge = "balanced_accuracy" if is_balanced else self.metrics[0]  # It picks the epoch.
+
+    def _find_pair(self) -> None:
+        """Of two numbers the higher is the positive class, and of two names the rarer."""
+        present = torch.stack(list(self.sizes.values())).sum(0).nonzero()[:, 0].tolist()
+        if len(present) == 2:
+            low, high = present
+            is_rarer = self.sizes["train"][low] < self.sizes["train"][high]
+            self.pair = (high, low) if self.decoding.class_names and is_rarer else (low, high)
+            self.metrics += ["roc_auc", "average_precision"]
+
+    def _balanced_weights(self) -> Tensor:
+        """Each class counts as much as any other, or in each column the ones as the zeros."""
+        if self.task == "regression":
+            raise ValueError("--class-weights is for classes, and these labels are quantities")
+        train = self.targets["train"]
+        if self.task == "multilabel":
+            ones = train.sum(0)
+            return torch.where((ones > 0) & (ones < len(train)), (len(train) - ones) / ones, 1)
+        sizes = self.sizes["train"]
+        return len(train) / ((sizes > 0).sum() * sizes.clamp(min=1))
 
     def on_field(self, data: Any, nodes: Tensor, hops: int) -> tuple[Any, Problem]:
         """The receptive field of a mask, and this problem there, for the splits that it covers."""
@@ -116,32 +156,69 @@ class Problem:
 
     def loss(self, out: Tensor) -> Tensor:
         out, y = out[self.masks["train"]], self.targets["train"]
-        if self.task == "regression":
-            return F.mse_loss(out, (y - self.mean) / self.scale)
-        by_class = self.task == "classes"
-        return F.cross_entropy(out, y) if by_class else F.binary_cross_entropy_with_logits(out, y)
-
-    def score(self, out: Tensor, split: str) -> float:
-        out, y = out[self.masks[split]], self.targets[split]
         if self.task == "classes":
-            return int((out.argmax(1) == y).sum()) / len(y)
+            return F.cross_entropy(out, y, self.weights)
+        if self.task == "multilabel":
+            return F.binary_cross_entropy_with_logits(out, y, pos_weight=self.weights)
+        assert self.decoding.mean is not None
+        return F.mse_loss(out, (y - self.decoding.mean) / self.decoding.scale)
+
+    @property
+    def columns(self) -> list[str]:
+        return [f"{split}_{metric}" for metric in self.metrics for split in self.masks]
+
+    def scores(self, out: Tensor) -> dict[str, float]:
+        """A value for each of `columns`."""
+        found: dict[str, float] = {}
+        for split, mask in self.masks.items():
+            scores = self._scores(out[mask], self.targets[split])
+            found |= {f"{split}_{k}": x for k, x in zip(self.metrics, scores, strict=True)}
+        return {column: found[column] for column in self.columns}
+
+    def _scores(self, out: Tensor, y: Tensor) -> Iterator[float]:
         if self.task == "regression":
-            return F.mse_loss(out * self.scale + self.mean, y).sqrt().item()
-        return roc_auc(_whole(out), _whole(y))
+            yield F.mse_loss(self.decoding.values(out), y).sqrt().item()
+        elif self.task == "multilabel":
+            yield roc_auc(_whole(out), _whole(y))
+        else:
+            predicted = out.argmax(1)
+            yield int((predicted == y).sum()) / len(y)
+            if self.pair is not None:
+                negative, positive = self.pair
+                odds, is_positive = (
+                    _whole(out[:, positive] - out[:, negative]),
+                    _whole(y == positive),
+                )
+                yield roc_auc(odds[:, None], is_positive[:, None])
+                yield average_precision(odds, is_positive)
+            if self.weights is not None:
+                yield balanced_accuracy(_whole(predicted), _whole(y))
 
     def is_better(self, score: float, other: float) -> bool:
         return score < other if self.task == "regression" else score > other
 
-    def predictions(self, out: Tensor) -> dict[str, Any]:
-        if self.task == "regression":
-            return {"prediction": out * self.scale + self.mean}
-        if self.task == "multilabel":
-            return {"probability": out.sigmoid()}
-        found: Any = out.argmax(1)
-        if self.names is not None:
-            names = list(self.names)
-            found = [names[at] for at in _whole(found).tolist()]
-        return {"prediction": found, "probability": out.softmax(1).amax(1)}
+    def remarks(self, best: dict[str, float]) -> Iterator[str]:
+        """What a reader needs, to judge the metrics of the best epoch."""
+        if self.task != "classes":
+            return
+        names, train = self.decoding.class_names or range(self.outputs), self.sizes["train"]
+        if self.pair is not None:
+            yield (
+                f"Average precision is for the class {names[self.pair[1]]!r}. By chance it would "
+                f"be about {train[self.pair[1]] / train.sum():.4f}"
+            )
+        commonest = int(train.argmax())
+        for split in sorted(self.sizes.keys() - {"train"}) or ["train"]:
+            sizes = self.sizes[split] if self.weights is None else (self.sizes[split] > 0).long()
+            trivial = int(sizes[commonest]) / int(sizes.sum())
+            if best.get(f"{split}_{self.judge}", 2) <= trivial + 1e-9:
+                is_skewed = self.weights is None and train.max() > 3 * train[train > 0].min()
+                yield (
+                    f"Warning: the model is no better than the commonest class. Answering "
+                    f"{names[commonest]!r} for every node has a {split}_{self.judge} of "
+                    f"{trivial:.4f}" + (". Try --class-weights balanced" if is_skewed else "")
+                )
+                return
 
 
 def _splits(data: Any, known: Tensor) -> tuple[dict[str, Tensor], bool]:
@@ -167,14 +244,3 @@ def _splits(data: Any, known: Tensor) -> tuple[dict[str, Tensor], bool]:
     if "train" not in masks:
         raise ValueError("No training node has a label. Check the graph's labels and splits")
     return masks, is_random
-
-
-def roc_auc(scores: Tensor, labels: Tensor) -> float:
-    """The mean over the columns that have both answers, as in OGB. A tie counts half."""
-    areas = []
-    for score, positive in zip(scores.t(), labels.t().bool(), strict=True):
-        above, below = score[positive], score[~positive].sort().values
-        if len(above) and len(below):
-            wins = sum(int(torch.searchsorted(below, above, right=r).sum()) for r in (False, True))
-            areas.append(wins / (2 * len(above) * len(below)))
-    return sum(areas) / len(areas) if areas else float("nan")

@@ -9,25 +9,24 @@ from functools import reduce
 from typing import Any
 
 import torch
-from torch import Tensor
-from torch.nn import Module, ModuleList
 from tqdm import tqdm
 
 from ..data.budgeting import budget_of
 from ..distributed import Group
 from ..distributed.agreement import Agreement
 from ..io.checkpoint import load_checkpoint, save_checkpoint
-from ..nn.decoupled import DecoupledSequential
-from ..nn.embedding import NodeEmbedding
 from ..nn.parallelize import parallelize
-from ..tensor import NodeTensor
 from . import folder
+from .diagnosis import feature_warnings
+from .inputs import record_inputs
 from .memory import TOY_NODES, UNLIMITED, within_budget
-from .models import build_model
-from .problem import Problem, open_graph
+from .models import MODEL, Network, flag
+from .outputs import write_outputs
+from .problem import Problem, check_labels, encoding_of_graph, open_graph
+from .running import say
 
-MODEL = ("model", "layers", "hidden", "heads", "dropout", "decoupled")
-SETTINGS = (*MODEL, "lr", "weight_decay", "seed")  # A resumed run must have the same.
+# A resumed run must have the same.
+SETTINGS = (*MODEL, "lr", "weight_decay", "seed", "class_weights")
 FEW = 0.1  # Up to this share of the nodes, their receptive field is worth taking.
 FIELDS = 256  # Bytes for each node that a budget must have free for two fields.
 
@@ -37,43 +36,36 @@ class Trainer:
         self.args, self.group = args, group
         with Agreement(group, "train") as agreement:
             for name in (*SETTINGS, "epochs", "eval_every", "save_every", "resume", "strategy"):
-                agreement.require({_flag(name): vars(args)[name]})
-            for name in ("out", "predictions", "embeddings"):
-                agreement.require({f"whether there is {_flag(name)}": bool(vars(args)[name])})
+                agreement.require({flag(name): vars(args)[name]})
+            for name in ("out", "predictions", "probabilities", "embeddings"):
+                agreement.require({f"whether there is {flag(name)}": bool(vars(args)[name])})
         budget = None if args.memory_budget is None else UNLIMITED
         data = open_graph(args.graph, args.root, memory_budget=budget, device=args.device)
+        check_labels(data)
         data = within_budget(data, args)
-        self.problem, learns_features = Problem(data, args.task), "x" not in data
-        if not learns_features and (not isinstance(data.x, NodeTensor) or data.x.dim() != 2):
-            raise ValueError("The features 'x' must be a dense matrix with a row for each node")
+        self.problem = Problem(data, args.task, args.class_weights)
+        encoding = encoding_of_graph(args.graph, args.root)
+        inputs = record_inputs(data, self.problem, encoding)
 
         torch.manual_seed(args.seed)
-        width = args.hidden if learns_features else data.x.size(1)
-        self.chain = build_model(args, width, self.problem.outputs)
-        self.table = NodeEmbedding(len(data.y), width) if learns_features else None
-        self.model: Module = ModuleList([self.chain, self.table]) if self.table else self.chain
-        self.model.to(args.device)
-        data.x = self.table().detach() if self.table else data.x.float()
-        if args.model == "gcn" and "edge_weight" in data:
-            data.edge_weight = data.edge_weight.float()
-        elif "edge_weight" in data:
-            del data.edge_weight
-        graph = f"{data.num_nodes:,} nodes, {data.edge_index.size(1):,} edges"
-        graph += f", {width} {'learned ' * learns_features}features"
-        self.say(f"{args.graph}: {graph}. Task: {self.problem.task}. Ranks: {group.size}")
+        self.network = network = Network(args, data, self.problem.outputs)
+        self.model, graph = network.module, network.describe(data)
+        say(f"{args.graph}: {graph}. Task: {self.problem.task}. Ranks: {group.size}")
+        for warning in () if network.table else feature_warnings(data.x, data.y, encoding):
+            say(warning)
         if self.problem.is_random:
-            self.say("It has no split, so the labelled nodes are split 60/20/20 at random")
+            say("It has no split, so the labelled nodes are split 60/20/20 at random")
 
         plan = None
         if args.strategy != "tensor":
             from ..planning import make_plan
 
-            self.say(plan := make_plan(self.chain, data, strategy=args.strategy))
+            say(plan := make_plan(network.chain, data, strategy=args.strategy))
             data = plan.place(data)
-            self.problem = Problem(data, args.task)  # The labels' rows have moved.
+            self.problem = Problem(data, args.task, args.class_weights)  # The rows have moved.
         self.data = data
         self.training = self.evaluation = (data, self.problem)
-        if self.table is None and (plan is None or plan.strategy == "tensor" or plan.streams):
+        if network.table is None and (plan is None or plan.strategy == "tensor" or plan.streams):
             self._take_fields()
         parallelize(self.model, plan)
         self.optimizer = torch.optim.Adam(
@@ -81,14 +73,47 @@ class Trainer:
         )
 
         settings = {"the graph": graph, "the labels and splits": self.problem.fingerprint}
-        settings |= {"--task": self.problem.task} | {_flag(k): vars(args)[k] for k in SETTINGS}
-        self.state: dict[str, Any] = {"settings": settings, "epoch": 0, "history": []}
+        settings |= {"--task": self.problem.task} | {flag(k): vars(args)[k] for k in SETTINGS}
+        self.state: dict[str, Any] = {"settings": settings, "epoch": 0, "inputs": inputs}
+        self.history: list[folder.Row] = []
+        self.written = 0  # The rows of the history that the file of metrics has.
         if args.resume and folder.can_resume(args.out, settings, group):
-            self.state = load_checkpoint(args.out / folder.CHECKPOINT, self.model, self.optimizer)
-            folder.write_metrics(args.out, self.state["history"], group)
-            self.say(f"Resumed after epoch {self.state['epoch']}")
+            self._resume()
         elif args.resume:
-            self.say(f"{args.out} has no checkpoint yet, so training starts")
+            say(f"{args.out} has no checkpoint yet, so training starts")
+
+    def _resume(self) -> None:
+        saved = load_checkpoint(self.args.out / folder.CHECKPOINT, self.model, self.optimizer)
+        self.history = saved.pop("history")
+        self.state |= saved
+        with Agreement(self.group, "train"):
+            if self.group.rank == 0 and (before := self.state["epoch"] - len(self.history)):
+                self.history[:0] = folder.read_metrics(self.args.out, before)
+        self._write_metrics()
+        if "inputs" not in saved:  # `predict` needs them.
+            self._save(is_last=True)
+        say(f"Resumed after epoch {self.state['epoch']}")
+
+    def _write_metrics(self) -> None:
+        columns, rows = (
+            ["epoch", "loss", "seconds", *self.problem.columns],
+            self.history[self.written :],
+        )
+        with Agreement(self.group, "train"):
+            if self.group.rank == 0:
+                folder.write_metrics(self.args.out, columns, rows, appends=self.written > 0)
+        self.written = len(self.history)
+
+    def _save(self, is_last: bool) -> None:
+        """Only the last checkpoint has all rows, or each would take longer than the one before."""
+        path, rows = (
+            self.args.out / folder.CHECKPOINT,
+            self.history[0 if is_last else self.written :],
+        )
+        save_checkpoint(path, self.model, self.optimizer, **self.state, history=rows)
+        self._write_metrics()
+        if self.group.rank == 0:
+            folder.forget_earlier(self.args.out)
 
     def _take_fields(self) -> None:
         """With few labels, an epoch needs only what lies within the model's hops of them."""
@@ -102,17 +127,10 @@ class Trainer:
         self.training = self.problem.on_field(data, masks["train"], hops)
         if int(labelled.sum()) <= FEW * data.num_nodes:
             self.evaluation = self.problem.on_field(data, labelled, hops)
-        self.say(
+        say(
             f"Only {share:.1%} of the nodes are trained on, so each layer computes only the rows "
             "that reach them. The result is the same"
         )
-
-    def say(self, text: object) -> None:
-        if self.group.rank == 0:
-            print(text, flush=True)
-
-    def forward(self, chain: Module, data: Any) -> Tensor:
-        return chain(self.table() if self.table else data.x, data.edge_index, data.edge_weight)
 
     def fit(self) -> None:
         args, done = self.args, self.state["epoch"]
@@ -122,15 +140,22 @@ class Trainer:
         ) as bar:
             for epoch in range(done + 1, args.epochs + 1):
                 row = self._epoch(epoch)
-                bar.set_postfix_str(_text(row), refresh=False)
+                bar.set_postfix_str(_text(self._brief(row)), refresh=False)
                 bar.update()
                 is_last = epoch == args.epochs
                 if args.out and (is_last or epoch % args.save_every == 0):
-                    path = args.out / folder.CHECKPOINT
-                    save_checkpoint(path, self.model, self.optimizer, **self.state)
-                    folder.write_metrics(args.out, self.state["history"], self.group)
+                    self._save(is_last)
                 if hidden and (is_last or epoch % max(1, args.epochs // 10) == 0):
-                    self.say(f"Epoch {epoch}/{args.epochs}: {_text(row)}")
+                    say(f"Epoch {epoch}/{args.epochs}: {_text(self._brief(row))}")
+
+    def _brief(self, row: folder.Row) -> folder.Row:
+        """Of the further metrics, only those of the validation nodes."""
+        shown = ("loss", self.problem.metrics[0])
+        return {
+            k: x
+            for k, x in row.items()
+            if k.partition("_")[2] in shown or k in shown or k.startswith("val_")
+        }
 
     def _epoch(self, epoch: int) -> dict[str, float]:
         start, (data, problem), state = time.perf_counter(), self.evaluation, self.state
@@ -140,21 +165,22 @@ class Trainer:
             raise ValueError(f"The loss is {row['loss']} in epoch {epoch}. {advice}")
         if epoch % self.args.eval_every == 0 or epoch == self.args.epochs:
             with torch.no_grad():
-                out = self.forward(self.chain.eval(), data)
-            row |= {f"{name}_{problem.metric}": problem.score(out, name) for name in problem.masks}
-            key, best = f"val_{problem.metric}", state.get("best")
+                self.model.eval()
+                row |= problem.scores(self.network(data))
+            key, best = f"val_{problem.judge}", state.get("best")
             unjudged = best is None or math.isnan(best.get(key, math.nan))
             if unjudged or problem.is_better(row[key], best[key]):  # type: ignore[index]
                 weights = {name: x.clone() for name, x in self.model.state_dict().items()}
                 state.update(best=row, best_model=weights)
         state["epoch"] = epoch
-        state["history"].append(row)
+        self.history.append(row)
         return row
 
     def _step(self) -> float:
         self.optimizer.zero_grad()
         data, problem = self.training
-        loss = problem.loss(self.forward(self.chain.train(), data))
+        self.model.train()
+        loss = problem.loss(self.network(data))
         loss.backward()
         self.optimizer.step()
         return loss.item()
@@ -164,19 +190,10 @@ class Trainer:
         """Writes the outputs of the epoch that did best on the validation nodes."""
         if best := self.state.get("best"):
             self.model.load_state_dict(self.state["best_model"])
-            self.say(f"Best epoch {best['epoch']}: {_text(best)}")
-        if path := self.args.predictions:
-            out = self.forward(self.chain.eval(), self.data)
-            self.data.write_table(path, **self.problem.predictions(out))
-            self.say(f"Wrote {path}")
-        if path := self.args.embeddings:  # Without the last activation, dropout and layer.
-            hidden = DecoupledSequential(*list(self.chain.children())[:-3], reorder=False)
-            self.data.write_table(path, embedding=self.forward(hidden.eval(), self.data))
-            self.say(f"Wrote {path}")
-
-
-def _flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
+            say(f"Best epoch {best['epoch']}: {_text(best)}")
+            for remark in self.problem.remarks(best):
+                say(remark)
+        write_outputs(self.args, self.network, self.data, self.problem.decoding)
 
 
 def _text(row: dict[str, float]) -> str:

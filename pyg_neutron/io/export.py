@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections import Counter
 from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
@@ -80,7 +81,6 @@ def write_table(
             for name, x in columns.items():
                 agreement.require(facts_of(x, repr(name)) if isinstance(x, NodeTensor) else {})
             if group.rank == 0:
-                path.parent.mkdir(parents=True, exist_ok=True)
                 file = stack.enter_context(stack.enter_context(replacing(path)).open("wb"))
         columns = {name: in_ranges(x) for name, x in columns.items()}
         step, writer = max(1, min(BLOCK_ROWS, BLOCK_CELLS // width)), None
@@ -178,7 +178,9 @@ def _table(ids: Any, values: dict[str, Any], for_csv: bool) -> Any:
         width = x.shape[1:].numel()
         names += [name] if width == 1 else [f"{name}_{at}" for at in range(width)]
         cells += list(x.cpu().reshape(len(x), width).t().contiguous().numpy())
-    return pa.table(cells, names=names)
+    if twice := [name for name, count in Counter(names).items() if count > 1]:
+        raise ValueError(f"Two columns would be called {twice[0]!r}. Choose another name for one")
+    return pa.table(cells, names=guarded(pa.array(names)).tolist() if for_csv else names)
 
 
 def _writer(file: Any, path: Path, schema: Any) -> Any:

@@ -40,7 +40,9 @@ def preparing() -> Iterator[None]:
 
 def is_out_of_memory(error: BaseException) -> bool:
     """torch has a class of its own for that only on a GPU."""
-    return isinstance(error, torch.OutOfMemoryError) or "allocate memory" in str(error)
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or "allocate memory" in str(
+        error
+    )
 
 
 def are_aliases(a: Tensor, b: Tensor) -> bool:

@@ -1,41 +1,25 @@
-import csv
-import io
 import os
 import re
-import shlex
-from contextlib import ExitStack, redirect_stderr, redirect_stdout
+from contextlib import ExitStack
 from unittest import mock
 
 import pytest
 import torch
-import torch.distributed as dist
 import torch.nn.functional as F
 from torch_geometric.data import HeteroData
 from torch_geometric.nn import GCNConv
 
 import pyg_neutron as pn
 from pyg_neutron.cli import folder, main, trainer
-from pyg_neutron.cli.problem import roc_auc
+from pyg_neutron.cli.metrics import average_precision, roc_auc
 from pyg_neutron.data.generators import communities
 
+from commands import column, run
 from support import assert_same, rank, real_data, size
 
 
 def train(words, status=0, terminal=False):
-    """What this rank prints. A refusal must be one line."""
-    with redirect_stdout(io.StringIO()) as out, redirect_stderr(io.StringIO()) as err:
-        err.isatty = lambda: terminal
-        found = main(["train", "--device=cpu", *shlex.split(words)])
-    assert found == status, err.getvalue()
-    assert not status or (err.getvalue().count("\n") == 1 and "Traceback" not in err.getvalue())
-    if size() > 1:
-        dist.barrier()
-    return out.getvalue() + err.getvalue()
-
-
-def column(path, name, kind=float):
-    with open(path) as file:
-        return [kind(row[name]) for row in csv.DictReader(file)]
+    return run(f"train {words}", status, terminal)
 
 
 def saved(path, nodes=200, **changes):
@@ -230,7 +214,7 @@ def test_few_labels_are_pruned_with_the_same_metrics(tmp_path):
             text = train(f"{words}/{name} {way}")
         assert rank() or "Only 2.5% of the nodes are trained on" in text
         for key in ("loss", "train_accuracy", "val_accuracy", "test_accuracy"):
-            found = (column(tmp_path / run / "metrics.csv", key) for run in (name, "whole"))
+            found = (column(tmp_path / out / "metrics.csv", key) for out in (name, "whole"))
             assert_same(*found, tol=1e-5)
 
 
@@ -248,3 +232,91 @@ def test_a_small_budget_is_refused_at_once_with_a_figure_that_works(tmp_path, mo
     assert "Epoch" not in refusal and "DecoupledSequential" not in refusal
     train(f"{words} {re.search(r'would do is ([0-9]+[KMG]iB)', refusal)[1]}")
     assert len(column(tmp_path / "p.csv", "prediction")) == 600
+
+
+@pytest.mark.ranks(1, 2)
+def test_two_classes_get_the_metrics_of_scikit_learn_and_may_be_balanced(tmp_path):
+    metrics = pytest.importorskip("sklearn.metrics")
+    y = (communities(400).y > 0).long()
+    data = saved(tmp_path / "g", 400, y=y, class_names=["rare", "usual"])
+    words = (
+        f"{tmp_path}/g --hidden 8 --dropout 0 --epochs 1 --class-weights balanced --probabilities"
+    )
+    text = train(f"{words} --out {tmp_path} --predictions {tmp_path}/p.csv")
+    assert rank() or "Average precision is for the class 'rare'" in text
+
+    torch.manual_seed(0)
+    first, last = GCNConv(32, 8), GCNConv(8, 2)
+    out = last(first(data.x, data.edge_index).relu(), data.edge_index)[data.train_mask]
+    loss = F.cross_entropy(out, y[data.train_mask], 1 / y[data.train_mask].bincount())
+    score = torch.tensor(column(tmp_path / "p.csv", "probability_rare"))[data.val_mask]
+    is_rare = y[data.val_mask] == 0
+    for name, expected in {
+        "loss": loss.item(),
+        "val_roc_auc": metrics.roc_auc_score(is_rare, score),
+        "val_average_precision": metrics.average_precision_score(is_rare, score),
+        "val_balanced_accuracy": metrics.balanced_accuracy_score(is_rare, score > 0.5),
+    }.items():
+        assert column(tmp_path / "metrics.csv", name) == pytest.approx([expected], abs=1e-5), name
+    ties = torch.randint(4, (50,)).float(), torch.rand(50) < 0.3
+    assert average_precision(*ties) == pytest.approx(metrics.average_precision_score(*ties[::-1]))
+
+
+@pytest.mark.ranks(1, 2)
+def test_a_worthless_model_is_called_so(tmp_path):
+    y = (torch.arange(400) % 40 == 0).long()
+    times = 1.7e9 + torch.arange(400.0)
+    saved(tmp_path / "g", 400, y=y, x=torch.stack([torch.randn(400), times, y.float()], 1))
+    text = train(f"{tmp_path}/g --epochs 3")
+    for warning in (
+        "feature 1 has values of about 1.7e+09",
+        "feature 2 equals the label",
+        "no better than the commonest",
+    ):
+        assert rank() or warning in text
+    assert "Warning" not in train("generated:300 --epochs 10")
+
+
+def test_a_killed_run_keeps_its_metrics_and_never_resumes_as_the_one_it_replaced(tmp_path):
+    words = f"generated:100 --hidden 4 --save-every 2 --out {tmp_path}"
+    step, saves = trainer.Trainer._epoch, []
+
+    def killed_at(last):
+        def epoch(self, epoch):
+            if epoch == last:
+                raise KeyboardInterrupt
+            return step(self, epoch)
+
+        return mock.patch.object(trainer.Trainer, "_epoch", epoch)
+
+    def save(*args, history, **extra):
+        saves.append(len(history))
+        pn.save_checkpoint(*args, history=history, **extra)
+
+    with mock.patch.object(trainer, "save_checkpoint", save):
+        train(f"{words} --epochs 8")
+    assert saves == [2, 2, 2, 8]  # Their sum is linear in the epochs.
+    losses = column(tmp_path / "metrics.csv", "loss")
+    assert "multilabel" in train(f"{words} --overwrite --task multilabel", 1)
+    assert column(tmp_path / "metrics.csv", "loss") == losses
+
+    with killed_at(1):
+        train(f"{words} --overwrite", 130)
+    with killed_at(6):
+        assert "no checkpoint yet" in train(f"{words} --resume --epochs 8", 130)
+    (tmp_path / "metrics.csv").write_text((tmp_path / "metrics.csv").read_text()[:-20])
+    train(f"{words} --resume --epochs 8")
+    assert column(tmp_path / "metrics.csv", "loss") == losses
+    assert sorted(os.listdir(tmp_path)) == ["checkpoint.pt", "metrics.csv"]
+
+
+@pytest.mark.parametrize(
+    "allocate", [lambda *_: torch.empty(1 << 46), lambda *_: bytearray(1 << 48)]
+)
+def test_running_out_of_memory_gets_one_line_and_leaves_nothing(allocate, tmp_path):
+    with mock.patch.object(trainer.Trainer, "_step", allocate):
+        assert "out of memory" in train(f"generated:100 --out {tmp_path}/run", 1)
+    (tmp_path / "edges.csv").write_text("1,2\n")
+    with mock.patch("pyg_neutron.io.store.StoreWriter.edges", allocate):
+        assert "--memory-budget" in run(f"convert {tmp_path}/edges.csv {tmp_path}/graph", 1)
+    assert os.listdir(tmp_path) == ["edges.csv"]

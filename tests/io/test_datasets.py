@@ -7,14 +7,15 @@ import re
 import runpy
 import socket
 import sys
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from unittest import mock
 
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from torch_geometric.data import Batch, TemporalData
+from torch_geometric import datasets
+from torch_geometric.data import Batch, Data, TemporalData
 from torch_geometric.data.data import DataEdgeAttr, DataTensorAttr
 from torch_geometric.data.storage import GlobalStorage
 from torch_geometric.datasets import FakeDataset, FakeHeteroDataset, Planetoid
@@ -240,3 +241,17 @@ def test_the_example_learns(name, model, tmp_path):
         example["main"]([*options, "--hidden=16", "--device=cpu"])
     if rank() == 0:
         assert float(re.findall(r"([\d.]+)%", printed.call_args[0][0])[-1]) > 80
+
+
+def test_datasets_in_one_root_do_not_take_each_others_files(tmp_path):
+    def process(dataset):
+        dataset.save([Data(num_nodes=len(type(dataset).__name__))], dataset.processed_paths[0])
+
+    with ExitStack() as stack:
+        for family in (datasets.Reddit, datasets.Yelp):
+            stack.enter_context(
+                mock.patch.multiple(family, download=lambda _: None, process=process)
+            )
+        assert [open_dataset(name, tmp_path).num_nodes for name in ("Reddit", "Yelp")] == [6, 4]
+        open_dataset("Reddit", tmp_path / "Reddit")
+    assert sorted(x.name for x in (tmp_path / "Reddit").iterdir()) == ["processed", "raw"]

@@ -16,7 +16,8 @@ from torch_geometric.utils import to_undirected
 import pyg_neutron as pn
 from pyg_neutron.cli import main
 
-from support import assert_same, rank, whole
+from support import assert_same, rank
+from tables import converted, saved
 
 EDGES = "source,target,weight\n70,5,0.5\n5,900,1.25\n900,70,2\n5,70,3\n"
 FEATURES = "id,age,height\n5,1.5,2\n900,3,4.25\n70,5,6\n8,7,8\n"
@@ -33,31 +34,6 @@ EXPECTED = {
     "val_mask": [False, False, False, True],
     "test_mask": [False, False, True, False],
 }
-
-
-def saved(folder, name, content):
-    if isinstance(content, np.ndarray):
-        np.save(path := folder / f"{name}.npy", content)
-    elif isinstance(content, dict):
-        pq.write_table(pa.table(content), path := folder / f"{name}.parquet", row_group_size=300)
-    else:
-        content = content.encode() if isinstance(content, str) else content
-        path = folder / (f"{name}.csv" + ".gz" * content.startswith(b"\x1f\x8b"))
-        path.write_bytes(content)
-    return path
-
-
-def converted(folder, edges, **options):
-    """The graph's attributes as lists."""
-    for name in options.keys() & {"nodes", "features", "labels", "splits"}:
-        options[name] = saved(folder, name, options[name])
-    pn.convert(saved(folder, "edges", edges), folder / "graph", **options)
-    data = pn.FeatureSlicedData.load(folder / "graph")
-    return {
-        key: whole(x).tolist() if torch.is_tensor(x) else list(x)
-        for key, x in data.items()
-        if key != "num_nodes"
-    }
 
 
 def cells(change):
@@ -390,3 +366,27 @@ def test_predictions_come_back_under_the_ids(tmp_path):
     with pytest.raises(OSError, match=r"no\.csv"):
         pn.convert(tmp_path / "no.csv", tmp_path / "graph")
     assert not list(tmp_path.glob(".*"))
+
+
+def test_written_names_stay_text_and_a_killed_write_is_cleared(tmp_path):
+    data = pn.FeatureSlicedData.from_data(Data(x=torch.ones(1, 1)))
+    (tmp_path / ".out.csv.0123abcd.partial").touch()
+    data.write_table(tmp_path / "out.csv", **{"=1+1": data.x, "1-2": data.x})
+    assert (tmp_path / "out.csv").read_text().startswith('"id","\'=1+1","\'1-2"')
+    assert [x.name for x in tmp_path.iterdir()] == ["out.csv"]
+
+
+@pytest.mark.parametrize(
+    "damage", [b"", b"\0" * 64, b'{"format": "pyg_neutron.graph", "version": 1}']
+)
+def test_a_graph_with_a_damaged_manifest_is_replaced(damage, tmp_path, capsys):
+    converted(tmp_path, PATH)
+    (tmp_path / "graph" / "manifest.json").write_bytes(damage)
+    before = sorted((tmp_path / "graph").iterdir())
+    assert main(["train", str(tmp_path / "graph")]) == 1
+    assert "is damaged" in capsys.readouterr().err
+    with pytest.raises(ValueError, match="no rows"):
+        converted(tmp_path, "")
+    assert sorted((tmp_path / "graph").iterdir()) == before
+    assert converted(tmp_path, "5 6\n")["node_id"] == [5, 6]
+    assert len(list((tmp_path / "graph").iterdir())) == 2

@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import glob
 import io
 import os
 import pickle
 import re
-from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
@@ -42,19 +40,10 @@ def _checksum(path: Path, size: int) -> bytes:
     return found.hexdigest().encode()
 
 
-def replaced(path: Path) -> AbstractContextManager[Path]:
-    """`replacing`, for a file with one writer: it also removes what a killed save has left."""
-    path = path.resolve()
-    path.parent.mkdir(parents=True, exist_ok=True)
-    for left in path.parent.glob(f".{glob.escape(path.name)}.????????.partial"):
-        left.unlink(missing_ok=True)
-    return replacing(path)
-
-
 def write(path: Path, state: dict[str, Any]) -> None:
     if path.is_dir():
         raise IsADirectoryError(f"{path} is a folder. A checkpoint is one file")
-    with replaced(path) as temporary, open(temporary, "wb") as file:
+    with replacing(path) as temporary, open(temporary, "wb") as file:
         try:
             torch.save(state, file)
         except RuntimeError as error:  # torch hides a full disk behind an error of its own.

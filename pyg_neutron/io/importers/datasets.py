@@ -7,7 +7,9 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch_geometric.data import Batch, Data, HeteroData, TemporalData
+from torch_geometric.data import Batch, Data, Dataset, HeteroData, TemporalData
+
+from .blocks import warn
 
 # What `ogb` calls attributes, without the `_dict` of those that it keeps by type.
 OGB_NAMES = {"node_feat": "x", "node_label": "y", "edge_feat": "edge_attr"}
@@ -23,6 +25,8 @@ FAMILIES = {
         "Questions",
     ),
 }
+# These have datasets with the names of others', such as Cora.
+SHARED_NAMES = ("AttributedGraphDataset", "CitationFull", "CoraFull")
 
 
 def locate(name: str, root: str | os.PathLike[str]) -> Any:
@@ -43,12 +47,28 @@ def locate(name: str, root: str | os.PathLike[str]) -> Any:
             "torch_geometric.datasets and its name, as in WebKB/Texas"
         )
     try:
-        return getattr(datasets, kind)(os.fspath(root), *rest)
+        family = getattr(datasets, kind)
+        return family(os.fspath(_own_folder(family, Path(root), rest)), *rest)
     except (TypeError, AssertionError, KeyError) as error:
         raise ValueError(
             f"PyG cannot open {name!r} ({error!r}). Check the name, or give the dataset to "
             "pyg_neutron.convert"
         ) from error
+
+
+def _own_folder(family: Any, root: Path, name: list[str]) -> Path:
+    """Many classes keep their files in the root, where another would take them for its own."""
+    kind = family.__name__
+    has_subfolder = family.processed_dir is not Dataset.processed_dir and bool(name)
+    if (has_subfolder and kind not in SHARED_NAMES) or root.resolve().name.lower() == kind.lower():
+        return root
+    folder = root / kind if has_subfolder else root.joinpath(kind, *name)
+    if not folder.exists() and (root / "raw").is_dir():
+        warn(
+            f"{kind} is kept in {folder}. If {root / 'raw'} holds its download, stop, and move "
+            "that folder there"
+        )
+    return folder
 
 
 def as_data(source: Any) -> Data | HeteroData:

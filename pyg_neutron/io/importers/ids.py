@@ -13,9 +13,9 @@ import xxhash
 from torch import Tensor
 
 from ...graph.topology import MAX_NODES
-from ..export import unguarded
 from ..store.writer import NODE_BYTES, StoreWriter
-from .blocks import Block, Reading
+from .blocks import Block, Reading, warn
+from .cells import MISSING
 from .spool import Spool, tensors
 
 BYTES_PER_ID = {False: 80, True: 96}  # Of the budget. At 64 and 80, 128 MiB was just exceeded.
@@ -30,18 +30,23 @@ def declare_nodes(store: StoreWriter, kind: Any, count: int) -> None:
 
 
 class Positions:
-    """Ids that are row numbers."""
+    """Ids that are row numbers, counted from `first`."""
 
-    def __init__(self, count: int, origin: str) -> None:
-        self.count = count
-        self.known = f"a node from 0 to {count - 1}, as numbered by {origin}"
+    def __init__(self, count: int, origin: str, first: int = 0) -> None:
+        self.count, self.first = count, first
+        self.known = f"a node from {first} to {first + count - 1}, as numbered by {origin}"
 
     def find(self, block: Block, columns: list[int]) -> np.ndarray:
         out = np.stack([block.integers(at, f": it must be {self.known}") for at in columns])
+        out -= self.first
         if out.size and not 0 <= out.min() <= out.max() < self.count:
             for at, ids in zip(columns, out, strict=True):
                 block.check((ids < 0) | (ids >= self.count), at, f"is not {self.known}")
         return out.T
+
+    def write(self, store: StoreWriter, kind: Any) -> None:
+        if self.first:
+            store.tensor(kind, "node_id", [torch.arange(self.first, self.first + self.count)])
 
 
 class Ids:
@@ -51,8 +56,8 @@ class Ids:
     here by a 128-bit hash.
     """
 
-    def __init__(self, reading: Reading, text: bool, budget: int | None) -> None:
-        self.text, self.budget, self.closed = text, budget, ""
+    def __init__(self, reading: Reading, text: bool) -> None:
+        self.reading, self.text, self.closed = reading, text, ""
         self.count, self.keys, self.slots = 0, bytearray(), np.full(1024, -1, np.int32)
         self.lengths, self.letters = (Spool(reading, x) for x in (np.int64, np.uint8))
 
@@ -76,8 +81,9 @@ class Ids:
     def _read(self, block: Block, column: int) -> Any:
         if not self.text:
             advice = ", as most ids are. If ids are text, pass text_ids=True (--text-ids)"
+            advice += ". If they have passed through floats, their last digits are lost"
             return pa.array(block.integers(column, advice))
-        cells = unguarded(block.texts(column))
+        cells = block.texts(column)
         block.check(_lengths(cells) == 0, column, "is no id")
         return cells
 
@@ -114,13 +120,15 @@ class Ids:
         first, self.count = self.count, self.count + len(keys)
         if self.count > MAX_NODES:
             raise ValueError(f"{block.where(0)}: more ids than the limit of {MAX_NODES} nodes")
-        if self.budget and self.count * BYTES_PER_ID[self.text] > self.budget:
+        self.reading.id_bytes += len(keys) * BYTES_PER_ID[self.text]
+        if self.reading.budget and self.reading.id_bytes > self.reading.budget:
             raise ValueError(
                 f"{block.where(0)}: memory_budget is too small for the ids. It must be at least "
                 f"{BYTES_PER_ID[self.text]} bytes for each node, and there are {self.count} so far"
             )
         self.keys += keys.tobytes()
         if self.text:
+            _warn_of_gaps(ids, block)
             self.lengths.append(lengths := _lengths(ids))
             self.letters.append(np.frombuffer(ids.buffers()[2], np.uint8, lengths.sum()))
         if 2 * self.count > len(self.slots):
@@ -135,17 +143,20 @@ class Ids:
                 lost = self.slots[slot] != left
                 left, slot = left[lost], (slot[lost] + 1) % len(self.slots)
 
-    def write(self, store: StoreWriter) -> np.ndarray | None:
-        """Writes `node_id`. Integers that no table ordered are sorted, and it returns how."""
+    def write(self, store: StoreWriter, kind: Any) -> np.ndarray | None:
+        """Writes `node_id`.
+
+        Without a table of nodes, integer ids are sorted. The result is then each node's old number.
+        """
         del self.slots
         if self.text:
-            store.texts(None, "node_id", self._texts())
+            store.texts(kind, "node_id", self._texts())
             return None
         ids = self.stored().view(np.int64)[:, 0]
         order = None if self.closed else ids.argsort().astype(np.int32)
         if order is not None:
             ids.sort()
-        store.tensor(None, "node_id", tensors([ids]))
+        store.tensor(kind, "node_id", tensors([ids]))
         return order
 
     def _texts(self) -> Iterator[tuple[Tensor, Tensor]]:
@@ -160,3 +171,12 @@ class Ids:
 
 def _lengths(texts: Any) -> np.ndarray:
     return pc.binary_length(texts).to_numpy()
+
+
+def _warn_of_gaps(ids: Any, block: Block) -> None:
+    gaps = ids.filter(pc.is_in(pc.utf8_lower(ids), pa.array([*MISSING, "none"])))
+    for word in gaps.tolist():
+        warn(
+            f"{block.where(0)} or below: {word!r} was read as the id of one node. If it means that "
+            "the id is missing, remove those rows"
+        )

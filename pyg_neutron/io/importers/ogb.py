@@ -11,12 +11,13 @@ from typing import Any
 import numpy as np
 
 from ..store import StoreWriter
-from .binary import ArrayTable, members
 from .blocks import Reading, Table
 from .datasets import OGB_NAMES
+from .edge_spool import EdgeSpool
+from .formats.arrays import ArrayBlock, ArrayTable, members
+from .formats.text import Text
 from .ids import Positions, declare_nodes
-from .spool import EdgeSpool, Spool, label_blocks, tensors
-from .text import Text
+from .spool import Spool, label_blocks, tensors
 
 # The files of ogbn-products and ogbn-proteins hold each edge one way, and `ogb` adds the other.
 # The name of the split tells them apart from the rest, whatever the folder is called.
@@ -36,15 +37,16 @@ def convert_ogb(folder: Path, store: StoreWriter, reading: Reading, undirected: 
         nodes = edges = {None: found}
         counts = {None: _count(_need(found, "num_nodes_list", raw))}
     elif (raw / "triplet-type-list.csv.gz").exists():
-        table = Text(raw / "num-node-dict.csv.gz", reading, header=True)
+        table = Text.with_header(raw / "num-node-dict.csv.gz", reading, True)
         counts = {kind: _count(table, at) for at, kind in enumerate(table.names or ())}
         nodes = {
             kind: _tables(raw / f"node-feat/{kind}", reading)
             | _tables(raw / f"node-label/{kind}", reading)
             for kind in counts
         }
-        listed = Text(raw / "triplet-type-list.csv.gz", reading, header=False).blocks()
-        kinds = sorted(tuple(row.values()) for x in listed for row in x.cells.to_pylist())
+        listed = Text.with_header(raw / "triplet-type-list.csv.gz", reading, False)
+        columns = ([x.texts(at).tolist() for at in range(listed.width)] for x in listed.blocks())
+        kinds = sorted(row for cells in columns for row in zip(*cells, strict=True))
         if bad := [k for k in kinds if len(k) != 3 or not {k[0], k[2]} <= counts.keys()]:
             raise ValueError(f"{table.path} does not count the nodes of the relation {bad[0]}")
         edges = {kind: _tables(raw / "relations" / "___".join(kind), reading) for kind in kinds}
@@ -66,7 +68,7 @@ def convert_ogb(folder: Path, store: StoreWriter, reading: Reading, undirected: 
     for kind, count in counts.items():
         ids, inner = Positions(count, str(raw)), splits[0] / (kind or "")
         for part in ("train", "valid", "test") if inner.is_dir() else ():
-            table = Text(inner / f"{part}.csv.gz", reading, header=False)
+            table = Text.with_header(inner / f"{part}.csv.gz", reading, False)
             index = (ids.find(block, [0])[:, 0] for block in table.blocks())
             store.tensor(kind, f"{part}_idx", tensors(chain([np.empty(0, np.int64)], index)))
         _write_nodes(store, kind, count, nodes[kind], reading)
@@ -82,7 +84,10 @@ def _tables(folder: Path, reading: Reading) -> Tables:
     other = {"edge": "edge_index", "species": "node_species"}
     other |= {f"num_{what}_list": f"num_{what}s_list" for what in ("node", "edge")}
     paths = {x.name.split(".")[0].replace("-", "_"): x for x in sorted(folder.glob("*.csv.gz"))}
-    return {other.get(name, name): Text(path, reading, False) for name, path in paths.items()}
+    return {
+        other.get(name, name): Text.with_header(path, reading, False)
+        for name, path in paths.items()
+    }
 
 
 def _need(tables: Tables, name: str, raw: Path) -> Table:
@@ -104,10 +109,10 @@ def _values(table: Table, name: str, count: int, what: str) -> Iterator[np.ndarr
     whole = all(re.fullmatch(r"-?\d+", cell) for cells in table.sample for cell in cells)
     for block in table.blocks():
         rows += len(block)
-        if isinstance(table, ArrayTable):
+        if isinstance(block, ArrayBlock) and isinstance(table, ArrayTable):
             yield block.cells.reshape(len(block), *table.shape[1:])
         elif name == "node_label":
-            yield block.numbers(columns, np.float64, missing=True)
+            yield block.numbers(columns, np.float64, gaps=None)
         elif whole and name not in OGB_NAMES:
             yield np.stack([block.integers(at) for at in columns], 1)
         else:

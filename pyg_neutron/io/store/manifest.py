@@ -66,8 +66,12 @@ def read_manifest(path: Path) -> dict[str, Any]:
             f"{path} has format version {content.get('version')!r}, and this pyg_neutron reads "
             f"version {VERSION}. Upgrade pyg_neutron"
         )
-    counts = [entry["count"] for entry in content["nodes"]]
-    for count in counts + [count for entry in content["edges"] for count in entry["size"]]:
+    try:
+        counts = [entry["count"] for entry in content["nodes"]]
+        counts += [count for entry in content["edges"] for count in entry["size"]]
+    except (KeyError, TypeError) as error:
+        raise damaged(path / NAME, f"it is incomplete ({error!r})") from error
+    for count in counts:
         if type(count) is not int or not 0 <= count <= MAX_NODES:
             raise ValueError(f"{path} claims {count!r} nodes, and a graph has at most {MAX_NODES}")
     blank, found = _DIGEST.sub(rb"\g<1>" + b"0" * 16, text, 1), content.get("digest")

@@ -44,11 +44,12 @@ class StoreWriter:
         self.scratch = self.folder / "scratch"
         self._lists: dict[str, dict[Any, Any]] = {"nodes": {}, "edges": {}, "attributes": {}}
         self._files, self._undo = 0, ExitStack()
+        self.encoding: dict[str, Any] | None = None  # How tables were read, if there were any.
 
     def __enter__(self) -> StoreWriter:
         if self.budget:
             self.budget.require(0, "writing a graph")
-        if self.path.exists() and not manifest.is_store(self.path) and not self._is_vacant():
+        if self.path.exists() and not manifest.is_store(self.path) and not self._is_all_ours():
             raise FileExistsError(
                 f"{self.path} exists and is no saved graph, so it is not replaced. Choose a new "
                 "or empty folder"
@@ -72,11 +73,16 @@ class StoreWriter:
                 sync(self.folder)
                 sync(self.path)
                 lists = {name: list(entries.values()) for name, entries in self._lists.items()}
+                content: dict[str, Any] = {"folder": self.folder.name} | lists
+                content |= {} if self.encoding is None else {"encoding": self.encoding}
                 with replacing(self.path / manifest.NAME) as temporary:
-                    temporary.write_bytes(manifest.encode({"folder": self.folder.name} | lists))
+                    temporary.write_bytes(manifest.encode(content))
 
-    def _is_vacant(self) -> bool:
-        return self.path.is_dir() and all(map(_is_ours, self.path.iterdir()))
+    def _is_all_ours(self) -> bool:
+        """A manifest that cannot be recognised is ours if our arrays lie beside it."""
+        entries = list(self.path.iterdir()) if self.path.is_dir() else [self.path]
+        has_arrays = any(manifest.FOLDER.fullmatch(entry.name) for entry in entries)
+        return all(_is_ours(x) or (has_arrays and x.name == manifest.NAME) for x in entries)
 
     def _remove_if_empty(self) -> None:
         with suppress(OSError):
@@ -84,12 +90,15 @@ class StoreWriter:
 
     def _sweep(self) -> None:
         """Removes what the manifest does not name: an earlier graph, or a save that failed."""
-        current = ""
-        with suppress(FileNotFoundError):
-            current = (self.path / manifest.NAME).read_text(errors="replace")
-        for entry in self.path.iterdir():
-            if _is_ours(entry) and entry.name not in current:
-                shutil.rmtree(entry, ignore_errors=True) if entry.is_dir() else entry.unlink()
+        try:
+            current = manifest.read_manifest(self.path)["folder"]
+            unused = [x for x in self.path.iterdir() if _is_ours(x) and x.name != current]
+        except FileNotFoundError:
+            unused = list(filter(_is_ours, self.path.iterdir()))
+        except ValueError:  # Beside a damaged manifest, all stays until it has been replaced.
+            unused = [self.folder] * self.folder.exists()
+        for entry in unused:
+            shutil.rmtree(entry, ignore_errors=True) if entry.is_dir() else entry.unlink()
 
     def nodes(self, kind: Any, count: int) -> None:
         if not 0 <= count <= MAX_NODES:

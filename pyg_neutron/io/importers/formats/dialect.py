@@ -2,40 +2,17 @@
 
 from __future__ import annotations
 
-import csv
-import io
 import re
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 
-from .blocks import INDEX, MISSING, SAMPLE_ROWS, SEPARATORS, Reading, is_number, mostly
+from ..cells import MISSING, SAMPLE_ROWS, is_digits, mostly
+from ..names import INDEX, are_ends, is_about_nodes, plain, side_of
+from ..options import SEPARATORS, Source
+from .rows import QUOTED, Row, rows_of
 
-Row = tuple[int, list[str]]  # The number of its first line, and its cells.
-JUNK = re.compile(r"\n(?:[#%].*|[ \t,;|]*)(?=\n)")
 _DECIMAL_COMMA = re.compile(r"[-+]?\d[\d.]*,\d+([eE].\d+)?")
-
-
-def tidy(text: str, separator: str) -> str:
-    """One space for a run of them, and none before an opening quote."""
-    if separator != " ":
-        return text.replace(f'{separator} "', f'{separator}"') if '"' in text else text
-    text = text.replace("\t", " ")
-    text = re.sub("  +", " ", text) if "  " in text else text
-    return text.replace("\n ", "\n").replace(" \n", "\n").strip(" ")
-
-
-def rows_of(text: str, separator: str, first: int = 1, junk: re.Pattern = JUNK) -> Iterator[Row]:
-    """The slow reading, which knows line numbers: for the sample and for messages."""
-    text = tidy(junk.sub("\n", "\n" + text)[1:], separator)
-    reader, before = csv.reader(io.StringIO(text), delimiter=separator), 0
-    with suppress(csv.Error):
-        for cells in reader:
-            if cells:
-                yield first + before, [cell.strip() for cell in cells]
-            before = reader.line_num
 
 
 def _usual_width(rows: list[Row]) -> tuple[int, int]:
@@ -44,19 +21,22 @@ def _usual_width(rows: list[Row]) -> tuple[int, int]:
 
 
 class Dialect:
-    """`kind` is the table's name in the options: `edges`, `labels` and so on."""
+    """The separator, the usual number of cells, and the first `rows`."""
 
-    def __init__(self, path: Path, head: str, kind: str, reading: Reading) -> None:
-        self.path, self.head, self.kind, self.reading = path, head, kind, reading
-        self.separator = reading.separators.get(kind) or self._find_separator()
+    def __init__(self, path: Path, head: str, source: Source) -> None:
+        self.path, self.head, self.source = path, head, source
+        self.kind, self.name = source.kind, source.names[0]
+        self.header: list[str] | None = None  # As it is written, once it has been found.
+        self.rows: list[Row] = []
+        self.separator = source.said(source.options.separator) or self._find_separator()
         self.rows = list(islice(rows_of(head, self.separator), SAMPLE_ROWS))
         self.width = _usual_width(self.rows)[0]
         self.body = [cells for _, cells in self.rows if len(cells) == self.width]
         columns = enumerate(zip(*self.body[min(3, len(self.body) // 2) :], strict=True))
-        self.numeric = [at for at, cells in columns if any(cells) and mostly(is_number, cells)]
+        self.numeric = [at for at, cells in columns if any(cells) and mostly(is_digits, cells)]
 
     def _find_separator(self) -> str:
-        text = re.sub(r'"[^"\n]*"', "quoted", self.head)
+        text = re.sub(rf"(?<![^\t;|, \n]){QUOTED}", "quoted", self.head)
         cuts = {mark: list(islice(rows_of(text, mark), SAMPLE_ROWS)) for mark in SEPARATORS}
         usual = {mark: _usual_width(rows) for mark, rows in cuts.items()}
         share = {mark: n / len(cuts[mark]) for mark, (width, n) in usual.items() if width > 1}
@@ -71,7 +51,7 @@ class Dialect:
         best = max(share, key=lambda mark: share[mark] / (1 + (mark == " ")))  # Cells have spaces.
         if best == " " and len(top) == 1 and self.is_named(top) and '"' not in self.head:
             ends = ([cells[at] for _, cells in cuts[" "][1:]] for at in (0, -1))
-            if not any(mostly(is_number, x) for x in ends) and not self.is_named(cuts[" "][1][1]):
+            if not any(mostly(is_digits, x) for x in ends) and not self.is_named(cuts[" "][1][1]):
                 return ","  # One named column of several words.
         rivals = [mark for mark in share if share[mark] >= share[best]]
         if best in "\t " or len(rivals) == 1:
@@ -81,7 +61,7 @@ class Dialect:
             """Whether it leaves no cell that looks like several."""
             others = set(rivals) - {mark, " "}
             return not any(
-                (" " in cell and all(map(is_number, cell.split())))
+                (" " in cell and all(map(is_digits, cell.split())))
                 if others.isdisjoint(cell)
                 else not _DECIMAL_COMMA.fullmatch(cell) or (mark, at) == (" ", 0)
                 for _, cells in cuts[mark][len(cuts[mark]) // 2 :]
@@ -96,7 +76,7 @@ class Dialect:
         return clean[0]
 
     def _separator_option(self, mark: str) -> str:
-        return f"separator={{{self.kind!r}: {mark!r}}} (--separator '{self.kind}={mark}')"
+        return f"separator={{{self.name!r}: {mark!r}}} (--separator '{self.name}={mark}')"
 
     @property
     def about_spaces(self) -> str:
@@ -106,13 +86,29 @@ class Dialect:
 
     def is_named(self, cells: list[str]) -> bool:
         """Whether the row has names that only a header has."""
-        roles = {self.reading.role(cell) for cell in cells if cell.lower() != "y"}
-        telling = {"id", *self.reading.columns, *["label", "split"] * (self.kind != "edges")}
+        earlier = self.source.earlier.get("header")
+        if earlier and set(map(plain, earlier)) <= set(map(plain, cells)):
+            return True
+        roles = {self.source.role_of(cell) for cell in cells if cell.lower() != "y"}
+        telling = {"id", "label", "split"}
+        if self.kind == "edges":
+            if {side_of(cell) for cell in cells if is_about_nodes(cell)} >= {"source", "target"}:
+                return True
+            # `node` may also be the id of one. Numbers beside it, or another mention, say so.
+            others = {cell for _, row in self.rows if row != cells for cell in row}
+            is_row = any(map(is_digits, cells)) or not others.isdisjoint(filter(None, cells))
+            telling = set() if is_row else {"id"}
+        telling |= {role for role, (_, column) in self.source.chosen().items() if column}
         indexed = len(cells) > 1 and not cells[0] and _is_numbered(cells[1:])
         return roles >= {"source", "target"} or bool(roles & telling) or indexed
 
     def is_header(self, cells: list[str]) -> bool:
         return len(cells) == self.width and self.is_named(cells)
+
+    def looks_like_header(self, cells: list[str]) -> bool:
+        """Whether the first row of a later part is one, although it is not the first part's."""
+        is_reordered = sorted(cells) == sorted(self.header or ())
+        return is_reordered or self.is_header(cells) or self._is_words(cells)
 
     def _is_short(self, cells: list[str]) -> bool:
         return len(cells) != self.width or (self.width > 1 and not any(cells[1:]))
@@ -121,18 +117,20 @@ class Dialect:
         """Whether there are words above the columns of numbers."""
         above = [] if self._is_short(cells) else [cells[at] for at in self.numeric]
         above = [cell for cell in above if cell.lower() not in MISSING]
-        return bool(above) and not any(map(is_number, above))
+        return bool(above) and not any(map(is_digits, above))
 
-    def find_header(self, header: bool | None) -> tuple[list[str] | None, int]:
+    def find_header(self) -> tuple[list[str] | None, int]:
         """The header and its line, or else `None` and the first line of data."""
+        header = self.source.said(self.source.options.header)
         rows, at = [cells for _, cells in self.rows], 0
         if header is False or not rows:
             return None, self.rows[0][0] if rows else 1
-        while at < len(rows) - 1 and not (is_number(rows[at][0]) or self.is_header(rows[at])):
+        while at < len(rows) - 1 and not (is_digits(rows[at][0]) or self.is_header(rows[at])):
             if not (self._is_short(rows[at]) or self._is_words(rows[at])):
                 break
             at += 1
-        if not self.is_header(rows[at]):
+        is_row = self.numeric and not self._is_words(rows[at]) and not _is_numbered(rows[at][1:])
+        if is_row or not self.is_header(rows[at]):
             at = max((n for n in range(at + 1) if self._is_words(rows[n])), default=at)
         line, cells = self.rows[at]
         named, words = self.is_header(cells), self._is_words(cells)
@@ -142,7 +140,7 @@ class Dialect:
         if header or (named and words) or self._settle(line, cells, named or self._judge(at)):
             return [cells[0] or INDEX, *cells[1:]], line
         # With no header below it, a line is a title only if it cannot be a damaged row.
-        counts = self.separator != " " and any(is_number(x) for row in rows[:at] for x in row)
+        counts = self.separator != " " and any(is_digits(x) for row in rows[:at] for x in row)
         return None, line if 0 in self.numeric and not counts else self.rows[0][0]
 
     def _has_row_names(self, at: int, header: bool | None) -> bool:
@@ -157,7 +155,7 @@ class Dialect:
             raise ValueError(
                 f"{self.path}, line {line}: expected {self.width} cells, found {len(above)}. "
                 "Complete it, or put # before a title. If rows begin with row names, as R's do, "
-                f"pass header={{{self.kind!r}: True}} (--header-in {self.kind}){self.about_spaces}"
+                f"pass header={{{self.name!r}: True}} (--header-in {self.name}){self.about_spaces}"
             )
         return False
 
@@ -183,13 +181,20 @@ class Dialect:
         if all(re.search(r"\d", row[0]) for row in body):
             if not re.search(r"\d", cells[0]):
                 return True
-            if len(cells[0]) in {len(row[0]) for row in body}:
+            # Hashes have one length and one alphabet, although no two have the same shape.
+            letters = _alphabet("".join(row[0] for row in body))
+            is_pair = any(are_ends(cells[0], cell) for cell in cells[1:3])  # As `gene1,gene2` is.
+            is_like = len(cells[0]) in {len(row[0]) for row in body} and not is_pair
+            if is_like and _alphabet(cells[0]) <= letters:
                 return False
         return None
 
     def _settle(self, line: int, cells: list[str], found: bool | None) -> bool:
         """One answer for all tables may have been meant for another, so it only settles doubt."""
-        answers = {found, self.reading.header} - {None}
+        told = self.source.options.header
+        answers = {found, told if isinstance(told, bool) else None} - {None}
+        if not answers and self.source.earlier.get("header", ()) is None:
+            return False
         if len(answers) == 1:
             return bool(answers.pop())
         problem = "may be a header or a row"
@@ -198,9 +203,14 @@ class Dialect:
             problem += "all tables"
         raise ValueError(
             f"{self.path}, line {line}: {', '.join(cells[:4])[:80]!r} {problem}. Pass "
-            f"header={{{self.kind!r}: True}} or header={{{self.kind!r}: False}} "
-            f"(--header-in {self.kind}, --no-header-in {self.kind})"
+            f"header={{{self.name!r}: True}} or header={{{self.name!r}: False}} "
+            f"(--header-in {self.name}, --no-header-in {self.name})"
         )
+
+
+def _alphabet(text: str) -> set[str]:
+    classes = ("[a-f]", "[g-z]", "[A-F]", "[G-Z]")
+    return {letters for letters in classes if re.search(letters, text)}
 
 
 def _is_numbered(cells: list[str]) -> bool:
