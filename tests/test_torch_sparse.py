@@ -78,3 +78,13 @@ def test_the_transform_after_from_data_and_a_task_plan():
     rates = {"dense": 1e12, "memory": 1e11, "exchange": 1e10}
     placed = pn.make_plan(ours, sliced, strategy="task", hardware=rates).place(sliced)
     assert_same(ours(placed.x, placed.adj_t), expected)
+
+
+def test_a_sparse_tensor_has_a_cache_of_its_own():
+    data, reference = random_data(), randomized(pyg.GCNConv(5, 3, cached=True))
+    ours = pn.parallelize(copy.deepcopy(reference))
+    adj_t = SparseTensor.from_edge_index(data.edge_index[:, :40], sparse_sizes=(23, 23))
+    for graph in (data.edge_index, adj_t, adj_t.t(), data.edge_index):
+        assert_same(ours(data.x, graph), reference(data.x, graph))
+    ours.register_message_and_aggregate_forward_hook(lambda *args: None)  # PyG's code reads it.
+    assert_same(ours(data.x, adj_t.t()), reference(data.x, adj_t.t()))

@@ -289,6 +289,11 @@ class Executor:
     def _reduce(self, step: Aggregate) -> Tensor:
         reduction, graph = step.reduction, step.reduction.graph
         given = [self.values[name] for name in step.inputs]
+        if not isinstance(x := given[0], NodeTensor) and x.layout != torch.strided:
+            raise ValueError(
+                f"{graph.name} propagates 'x' itself, so it must be dense (got {x.layout}). Pass "
+                "x.to_dense(), or apply a linear map first"
+            )
         if step.is_kept:
             out = reuse.reused(step, given[0])
         else:

@@ -26,6 +26,7 @@ from ..tensor.parameters import advise_on_tables
 from ..tensor.rules.call import leaves
 from ..tensor.rules.gathering import without_view
 from . import fallback, watching
+from .cache import hand_to_pyg
 from .passing import is_generated, overrides, reach
 
 FEW_ROWS = 1 << 14
@@ -39,7 +40,16 @@ _REDUCTIONS = {
 }
 
 
-class TPLayer(MessagePassing):
+class PrintsAsPyG:
+    """A `TP*` layer prints as PyG's does, so `parallelize` leaves a model's `repr` as it was."""
+
+    def __repr__(self) -> str:
+        text, kind = super().__repr__(), type(self)
+        theirs = next((pyg for pyg, ours in SWAPS.items() if ours is kind), kind)
+        return text.replace(kind.__name__, theirs.__name__, 1)
+
+
+class TPLayer(PrintsAsPyG, MessagePassing):
     """A mixin that stands before the PyG layer among a `TP*` layer's bases.
 
     A subclass has PyG's `forward`, which calls `_run`, and `_lower`, which holds its maths. It adds
@@ -151,6 +161,7 @@ class TPLayer(MessagePassing):
     def _with_pyg(self, reason: str, *args: Any) -> Any:
         """PyG's own `forward`, whose `propagate` is divided like that of any other layer."""
         reach(self)
+        hand_to_pyg(self)
         if _compat.is_transforming() or self.explain or _compat.has_message_hooks(self):
             run = partial(self._pyg.forward, self, *fallback.gather_for(self, reason, args))
         else:

@@ -6,6 +6,7 @@ import warnings
 from typing import Any
 
 from torch import Tensor
+from torch_geometric.typing import SparseTensor
 
 from .. import _compat
 from ..engine.inputs import LayerGraph
@@ -19,22 +20,31 @@ def cached_operator(layer: Any, graph: LayerGraph, improved: bool = False) -> Op
     """The operator of a layer with GCN's options: `normalize`, `add_self_loops` and `cached`."""
     if not layer.normalize:
         return summed(graph)
-    cache = layer._cached_adj_t if layer._cached_edge_index is None else layer._cached_edge_index
+    slot = "_cached_adj_t" if isinstance(graph.edge_index, SparseTensor) else "_cached_edge_index"
+    cache = getattr(layer, slot)
     if cache is not None and not isinstance(cache, CachedGraph):  # PyG's code filled it.
         graph.edge_index, graph.edge_weight = cache if isinstance(cache, tuple) else (cache, None)
         return summed(graph)
     is_placed = graph.placement is not None or isinstance(graph.edges.topology, Shard)
     if cache is not None and (is_placed or not cache.is_replaced_by(graph.edges)):
         cache.warn_if_other(graph.name, graph.edges)
-        return cache.operator
+        return cache.in_flow_of(graph)
     operator = normalized(graph, improved, layer.add_self_loops)
     if layer.cached:
-        layer._cached_edge_index = CachedGraph(operator, graph.edges, is_placed)
+        setattr(layer, slot, CachedGraph(operator, graph.edges, is_placed))
     return operator
 
 
+def hand_to_pyg(layer: Any) -> None:
+    """PyG's code takes nothing but a `SparseTensor` for the cache of one."""
+    if isinstance(cache := getattr(layer, "_cached_adj_t", None), CachedGraph):
+        layer._cached_adj_t = SparseTensor.from_edge_index(
+            cache[0].flip(0), cache[1], cache.operator.shape
+        )
+
+
 class CachedGraph:
-    """Stands in PyG's `_cached_edge_index`, so PyG's code can reset it and read it as a pair."""
+    """Stands in PyG's own attribute, so PyG's code can reset it and read it as a pair."""
 
     placed = False  # Whether it is of a graph that only some ranks hold, or that they divide.
 
@@ -56,11 +66,21 @@ class CachedGraph:
         with _compat.without_tracing():  # A trace would record the buffers, but not the kernels.
             return self.operator.edge_list()[position]
 
+    def in_flow_of(self, graph: LayerGraph) -> Operator:
+        """If `flow` has changed, PyG sends the cached weights the other way."""
+        kept, given = self.operator.topology, graph.edges.topology
+        if isinstance(kept, Shard) and isinstance(given, Shard) and kept.cut.end != given.cut.end:
+            raise ValueError(
+                f"{graph.name} has cached=True, and keeps edges that were divided for the other "
+                "'flow'. Pass cached=False: a graph is prepared only once either way"
+            )
+        return self.operator if self.operator.end == graph.edges.end else self.operator.t()
+
     def is_replaced_by(self, edges: Edges) -> bool:
         """Whether `edges` are the ones that this has only on the P ranks."""
         unweighted = edges.weight is None and self.operator.values is None
         same = edges.topology.fingerprint == self.operator.topology.fingerprint
-        return self.placed and unweighted and same
+        return self.placed and unweighted and same and edges.end == self.operator.end
 
     def warn_if_other(self, name: str, edges: Edges) -> None:
         if self.source is not None and self.source != _identity(edges):

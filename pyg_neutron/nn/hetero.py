@@ -21,7 +21,7 @@ from ..graph.relations import check_range, check_types, relation_operator
 from ..storage.linear import linear
 from ..tensor import NodeTensor, local_of
 from ..tensor.rules.local import row_wise
-from .base import SWAPS, TPLayer, as_pair
+from .base import SWAPS, PrintsAsPyG, TPLayer, as_pair
 
 # Relations are transformed and propagated together, as many as make a message for every other
 # edge, but within these numbers of elements.
@@ -140,7 +140,7 @@ def _times(x: Tensor, weight: Tensor) -> Tensor:
     return linear(x, weight.t()) if x.is_floating_point() else F.embedding(x, weight)
 
 
-class TPHeteroConv(HeteroConv):
+class TPHeteroConv(PrintsAsPyG, HeteroConv):
     """PyG's `HeteroConv`, which joins its layers' results without moving rows between ranks."""
 
     def forward(self, *args_dict: Any, **kwargs_dict: Any) -> dict[str, Tensor]:
@@ -165,7 +165,7 @@ class TPHeteroConv(HeteroConv):
         return out[0] if isinstance(out, tuple) else out
 
 
-class TPHeteroLinear(HeteroLinear):
+class TPHeteroLinear(PrintsAsPyG, HeteroLinear):
     """PyG's `HeteroLinear`, as in HGT and HEAT, with each rank sorting its own rows by type."""
 
     def forward(self, x: Tensor, type_vec: Tensor) -> Tensor:

@@ -298,3 +298,24 @@ def test_a_cached_layer_can_be_traced():
     expected = layer(data.x, data.edge_index)
     traced = torch.jit.trace(layer, (data.x, data.edge_index))
     assert_same(traced(data.x, data.edge_index), expected)
+
+
+@pytest.mark.ranks(1, 2)
+@pytest.mark.parametrize("weighted", [False, True])
+def test_a_cached_layer_follows_a_new_flow(weighted):
+    data, conv = random_data(), gcn(5, 3, cached=True)
+    graph = (data.edge_index, data.edge_weight if weighted else None)
+    ours, by_rows = (pn.parallelize(copy.deepcopy(conv)) for _ in range(2))
+    divided = pn.FeatureSlicedData.from_data(data, divide_edges=True)
+    by_rows(divided.x, divided.edge_index)
+    for flow in ("source_to_target", "target_to_source", "source_to_target"):
+        results = []
+        for layer, x in ((ours, divide(data.x)), (conv, data.x.clone())):
+            layer.flow = flow
+            out = layer(x.requires_grad_(), *graph)
+            results.append((out, *torch.autograd.grad(out.sin().sum(), x)))
+        assert_same(*results)
+    if size() > 1:
+        by_rows.flow = "target_to_source"
+        with pytest.raises(ValueError, match="divided for the other 'flow'"):
+            by_rows(divided.x, divided.edge_index)

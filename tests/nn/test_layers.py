@@ -310,3 +310,27 @@ def test_a_layer_s_docstring_has_an_example_that_runs(name):
     )
     failed, attempted = doctest.DocTestRunner().run(example)
     assert attempted and not failed and "Args:" in layer.__doc__ and "Shapes:" in layer.__doc__
+
+
+def test_a_model_prints_as_it_did_before_parallelize():
+    class Own(pn.TPGCNConv):
+        pass
+
+    relation = pyg.HeteroConv({("a", "to", "a"): pyg.GATConv(5, 3)})
+    layers = [gin(), pyg.APPNP(2, 0.1), pyg.LGConv(), pyg.RGCNConv(5, 3, 2), relation]
+    model = torch.nn.ModuleList([*layers, pyg.GraphSAGE(5, 3, 2).convs, pyg.HeteroLinear(5, 3, 2)])
+    assert repr(pn.parallelize(copy.deepcopy(model))) == repr(model)
+    assert (repr(pn.TPGCNConv(5, 3)), repr(Own(5, 3))) == ("GCNConv(5, 3)", "Own(5, 3)")
+
+
+@pytest.mark.parametrize("layout", [torch.sparse_coo, torch.sparse_csr])
+def test_sparse_features_need_a_linear_map_before_they_propagate(layout):
+    data = random_data()
+    x = data.x.to_sparse(layout=layout)
+    for conv in (pyg.GCNConv(5, 30), pyg.GATv2Conv(5, 3)):
+        compare_with_pyg(randomized(conv), x, data.edge_index, plain=True)
+    layers = [pyg.SAGEConv(5, 3), pyg.SAGEConv(5, 3, "max"), pyg.GraphConv(5, 30), gin()]
+    layers += [pyg.SGConv(5, 3), pyg.SGConv(5, 3, cached=True), pyg.APPNP(2, 0.1), pyg.LGConv()]
+    for run in (*pn.parallelize(torch.nn.ModuleList(layers).double()), pn.propagate):
+        with pytest.raises(ValueError, match=r"must be dense.*to_dense"):
+            run(x, data.edge_index)
