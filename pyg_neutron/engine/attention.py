@@ -19,12 +19,12 @@ from ..distributed.routes import Route
 from ..graph import Edges
 from ..graph.attention import AttentionGraph, attention_graph, listed_ends, listed_order
 from ..graph.levels import Level
-from ..kernels.counter import draw_key
 from ..kernels.keys import EdgeDropout, Keys
 from ..kernels.matrix import sum_dtype
 from ..ops.attention import Attend, distinct
 from ..ops.base import Differentiated, EdgeOp, repeat
 from ..tensor.parameters import replicate_all
+from ..tensor.rules.random import key_for
 from .attention_rounds import AttentionInRounds
 from .inputs import LayerGraph
 from .reduction import PipelinePlace, Reduction
@@ -75,7 +75,7 @@ class Attention(Reduction):
             kind = features is None or (features.dtype, features.dim())
             agreement.require({"the settings": options, "the type of 'edge_attr'": kind})
         self.features = None if features is None else graph.on_edges("edge_attr", features)
-        self.key = draw_key() if self.dropout else None
+        self.key = key_for(graph.group) if self.dropout else None
 
     @property
     def adds_loops(self) -> bool:
@@ -142,7 +142,10 @@ class Attention(Reduction):
         if self.add_self_loops:
             index = torch.stack(edges.topology.ends()).long()
             index, features = remove_self_loops(index, features)
-            features = add_self_loops(index, features, self.fill_value, min(edges.topology.size))[1]
+            # PyG's reduction fails at a target that gets no loop. Its row is not listed below.
+            size = edges.topology.size
+            count = size[1] if isinstance(self.fill_value, str) else min(size)
+            features = add_self_loops(index, features, self.fill_value, count)[1]
         features = features.index_select(0, listed_order(edges, self.add_self_loops))
         return features.view(-1, self.edge_map.size(-1))
 

@@ -7,6 +7,7 @@ statistics from a pass of its own, which is differentiable like the rest, and is
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
@@ -19,9 +20,8 @@ from torch.func import functional_call
 
 from .._compat import has_hooks
 from ..distributed import Layout, collectives
-from ..kernels.counter import draw_key
 from ..kernels.matrix import sum_dtype
-from ..tensor.rules.random import dropout_from, start_of
+from ..tensor.rules.random import dropout_from, key_for, start_of
 from ..tensor.rules.reductions import warn_if_partial
 from .steps import CallModule, RowMap, Step, is_simple_linear, linear
 
@@ -95,6 +95,7 @@ def as_row_map(call: CallModule, rows: Layout) -> RowMap | None:
         return _dropout(call, rows, float(module.p) if module.training else 0.0)
     if not _is_row_wise(module):
         return None
+    module = copy.copy(module)  # Its settings may change before the step runs again.
     named = dict(module.named_parameters())
     copies = bool(getattr(module, "inplace", False))
 
@@ -119,7 +120,7 @@ def _is_row_wise(module: Any) -> bool:
 def _dropout(call: CallModule, rows: Layout, p: float) -> RowMap:
     if p == 0:
         return RowMap(_identity, call.inputs, call.output, saves=False)
-    key = draw_key()
+    key = key_for(rows.group)
 
     def run(block: Tensor, row: int) -> Tensor:
         return dropout_from(block, p, key, start_of(rows, block, row))

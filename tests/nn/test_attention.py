@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from torch_geometric.data import Data
 from torch_geometric.nn import GATConv, GATv2Conv
+from torch_geometric.utils import scatter
 
 import pyg_neutron as pn
 from pyg_neutron.kernels import blockwise
@@ -253,3 +254,37 @@ def test_bad_input():
     with pytest.raises(ValueError, match="without 'edge_dim'"):
         pn.TPGATv2Conv(5, 3)(x, data.edge_index, data.edge_weight)
     compare_with_pyg(GATConv(5, 3, aggr="max").double(), data.x, data.edge_index)
+
+
+@pytest.mark.ranks(1, 2)
+@pytest.mark.parametrize("kind", [GATConv, GATv2Conv])
+def test_loops_are_filled_where_there_are_more_targets_than_sources(kind):
+    """PyG raises an index error here, so the reference is handed its loops."""
+    index = torch.stack([torch.randint(5, (40,)), torch.randint(9, (40,))])
+    index = index[:, index[0] != index[1]]
+    x = (torch.randn(5, 4, **DOUBLE), torch.randn(9, 4, **DOUBLE))
+    features = torch.randn(index.size(1), 2, **DOUBLE, requires_grad=True)
+    reference = randomized(kind((4, 4), 3, heads=2, edge_dim=2))
+    model = pn.parallelize(copy.deepcopy(reference))
+    reference.add_self_loops = False
+    looped = torch.cat([index, torch.arange(5).expand(2, -1)], 1)
+    filled = torch.cat([features, scatter(features, index[1], 0, 9, "mean")[:5]])
+    results = []
+    for out in (model(tuple(map(divide, x)), index, features), reference(x, looped, filled)):
+        results.append((out, *torch.autograd.grad(out.sin().sum(), features)))
+    assert_same(*results)
+
+
+@pytest.mark.ranks(1, 2)
+def test_backward_uses_the_slope_that_forward_had():
+    data = random_data()
+    modules = [GATv2Conv(5, 4), torch.nn.Linear(4, 4), torch.nn.LeakyReLU(), GATConv(4, 3)]
+    first, *between, last = reference = randomized(torch.nn.ModuleList(modules))
+    model = pn.DecoupledSequential(*copy.deepcopy(reference), reorder=False, recompute=True)
+    out = pn.parallelize(model)(divide(data.x), data.edge_index)
+    hidden = torch.nn.Sequential(*between)(first(data.x, data.edge_index))
+    for net, result in ((model, out), (reference, last(hidden, data.edge_index))):
+        for module in net.children():
+            module.negative_slope = 0.7
+        result.sin().sum().backward()
+    assert_same_gradients(model, reference)

@@ -10,13 +10,12 @@ import torch
 from torch import Tensor
 
 from ... import kernels
-from ...kernels.counter import draw_key
 from ...ops.blocks import Block
 from ...ops.expressions import Expression, Kind, Space, filled
 from ...ops.segments import along, segment_max, segment_sum
 from ...tensor.rules.axes import named_axes
 from ...tensor.rules.call import Call, functions_named
-from ...tensor.rules.random import dropout_from
+from ...tensor.rules.random import dropout_from, key_for
 from .deferred import Deferred, Memory
 from .trace import Trace
 
@@ -184,7 +183,7 @@ def _dropout(call: Call, trace: Trace) -> Any:
         mask = call.mapped(lambda _: ones).run()
         trace.trusted.add(id(mask))
         return x * Deferred(trace, trace.input(mask, space, axis))
-    key = draw_key()
+    key = key_for(trace.tile.group)
 
     def run(block: Block, x: Tensor) -> Tensor:
         return along(axis, lambda x: dropout_from(x, p, key, block.ids(space)), x)

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+import warnings
+import weakref
 from typing import Any
 
 import torch
@@ -18,6 +20,8 @@ from ...storage.streamed import streams
 from ..node_tensor import NodeTensor
 from .call import Call, rule
 
+_compared: weakref.WeakSet[Group] = weakref.WeakSet()
+
 
 def start_of(rows: Layout, x: Tensor, row: int) -> int | Tensor:
     """Where `x`, the rows from slot `row` on, lies in the whole tensor.
@@ -31,9 +35,30 @@ def start_of(rows: Layout, x: Tensor, row: int) -> int | Tensor:
     return row * math.prod(x.shape[1:])
 
 
+def _compare_generators(group: Group) -> None:
+    """Before a group's first random operation. It draws nothing from the user's generator."""
+    if group.size == 1 or group in _compared:
+        return
+    _compared.add(group)
+    source = torch.default_generator.clone_state()
+    found = group.share(int(torch.randint(1 << 62, (), generator=source, device="cpu")))
+    if any(other != found[0] for other in found):
+        warnings.warn(
+            "The ranks' random generators differ, so results will depend on the number of ranks. "
+            "Call torch.manual_seed with the same seed on every rank",
+            stacklevel=2,
+        )
+
+
+def key_for(group: Group) -> Key:
+    """The key of a random operation that all ranks of the group run."""
+    _compare_generators(group)
+    return draw_key()
+
+
 def shared_key(group: Group) -> Key:
     """Rank 0's key, for values that several ranks must draw alike even if their seeds differ."""
-    return Key(*group.share(*draw_key())[0])
+    return Key(*group.share(*key_for(group))[0])
 
 
 def dropout_from(x: Tensor, p: float, key: Key, start: int | Tensor) -> Tensor:
@@ -50,6 +75,7 @@ def _is_on_edges(x: Any) -> bool:
 def _drawn_by_torch(call: Call) -> Tensor:
     """This rank's rows of what the call gives for a whole tensor of ones. No row travels."""
     x = call.input
+    _compare_generators(x._rows.group)
     ones = torch.ones(x.shape, dtype=x.dtype, device=x.device)
     drawn = call.mapped(lambda _: ones).run()
     return NodeTensor(drawn[x._rows.index(drawn.device)].clone(), x._rows)
@@ -66,7 +92,7 @@ def _dropout(call: Call) -> Any:
         return NotImplemented
     if _is_on_edges(x):
         return x.mul_(_drawn_by_torch(call)) if call.in_place else x * _drawn_by_torch(call)
-    own, rows, key = x._local, x._rows, draw_key()
+    own, rows, key = x._local, x._rows, key_for(x._rows.group)
 
     def drop(block: Tensor, row: int) -> Tensor:
         return dropout_from(block, p, key, start_of(rows, block, rows.own.start + row))
@@ -81,7 +107,7 @@ def _unit(x: NodeTensor, dtype: torch.dtype, normal: bool) -> Tensor:
     """Uniform values in [0, 1) that `dtype` holds exactly, or standard normal ones."""
     start = start_of(x._rows, x._local, x._rows.own.start)
     draw: Any = scattered.random_bits if isinstance(start, Tensor) else kernels.random_bits
-    bits = draw(x._local, draw_key(), start)
+    bits = draw(x._local, key_for(x._rows.group), start)
     if normal:
         return torch.special.ndtri(bits.double().add_(2**31 + 0.5).div_(2**32))
     digits = min(31, 1 - round(math.log2(torch.finfo(dtype).eps)))
