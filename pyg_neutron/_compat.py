@@ -1,12 +1,14 @@
-"""The private names of torch and PyG that this package relies on, so that an upgrade has one file
-to check. `.ci/oldest` tests the other end of the supported range.
+"""The private names of torch, PyG and torchmetrics that this package relies on, so that an upgrade
+has one file to check. `.ci/oldest` tests the other end of the supported range.
 """
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
+from multiprocessing.context import get_spawning_popen
 from typing import Any
 
 import torch
@@ -103,6 +105,17 @@ def default_store() -> dist.Store:
     return dist.distributed_c10d._get_default_store()
 
 
+def is_collective(func: Any) -> bool:
+    """Whether it is a function of `torch.distributed`, or an operation behind one."""
+    module = getattr(func, "__module__", None)
+    return module in (dist.distributed_c10d.__name__, "torch._ops.c10d")
+
+
+def is_spawning() -> bool:
+    """Whether `multiprocessing` is pickling the arguments of a new process."""
+    return get_spawning_popen() is not None
+
+
 # Modules.
 def backward_hooks(module: Module) -> Sequence[dict[int, Any]]:
     """The tables themselves, which later hooks join."""
@@ -197,3 +210,24 @@ def type_of(store: Any) -> Any:
 def release_saved(ctx: Any) -> None:
     """Makes autograd let go of what a Function has saved, unless the graph is retained."""
     ctx.maybe_clear_saved_tensors()
+
+
+# torchmetrics.
+def updating_metrics() -> Iterator[Any]:
+    """Those whose `update` is running. torchmetrics has no hook for it."""
+    source = vars(sys.modules["torchmetrics.metric"])
+    frame: Any = sys._getframe()
+    while frame := frame.f_back:
+        if frame.f_globals is source and "update" in frame.f_code.co_freevars:
+            yield frame.f_locals["self"]
+
+
+def wrap_metric_sync(metric_class: Any, wrapper: Callable[..., None]) -> None:
+    """`wrapper` gets the metric, its function that gathers a state, and what takes that."""
+    join = metric_class._sync_dist
+    default = sys.modules["torchmetrics.metric"].gather_all_tensors
+
+    def sync(metric: Any, dist_sync_fn: Any = default, process_group: Any = None) -> None:
+        wrapper(metric, dist_sync_fn, partial(join, metric, process_group=process_group))
+
+    metric_class._sync_dist = sync

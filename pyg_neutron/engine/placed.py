@@ -23,6 +23,7 @@ from ..graph.graph import RIM
 from ..graph.stamp import stamp
 from ..graph.topology import CSR
 from ..tensor.node_view import NodeView
+from ..tensor.workers import pickled_refusal, refuse_in_worker
 
 
 class Blank(Topology):
@@ -105,6 +106,7 @@ class PlacedGraph(Graph):
         return Graph(self._built(self._fetched()))
 
     def _fetched(self) -> Tensor:
+        refuse_in_worker(self._group)
         with Agreement(self._group, "reading 'edge_index'") as agreement:
             agreement.require({"the graph": self._topology.fingerprint})
         with torch.inference_mode(False):
@@ -143,6 +145,9 @@ class PlacedGraph(Graph):
             return read_index(index, size)
         self._whole = self._whole or self._built(index)
         return self._whole
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        return pickled_refusal(self._group) or super().__reduce_ex__(protocol)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Graph:
         if self._edited():

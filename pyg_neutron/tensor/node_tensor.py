@@ -25,6 +25,7 @@ from ..distributed.ledger import Changing
 from ..kernels.eager import eager
 from ..kernels.memory import are_aliases
 from ..storage.streamed import in_memory, streams
+from .workers import pickled_refusal, refuse_in_worker
 
 
 class NodeTensor(Tensor):
@@ -80,6 +81,7 @@ class NodeTensor(Tensor):
         return in_memory(whole, "full") if streams(whole) else whole.clone()
 
     def _gather(self, name: str) -> Tensor:
+        refuse_in_worker(self._rows.group)
         with Agreement(self._rows.group, name) as agreement:
             agreement.require(self._facts())
         return collectives.gather(self._local, self._rows)
@@ -184,6 +186,8 @@ class NodeTensor(Tensor):
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         """Pickles as the whole plain tensor, so every rank must take part."""
+        if refusal := pickled_refusal(self._rows.group):
+            return refusal
         whole = self.detach().full()  # type: ignore[attr-defined]
         if isinstance(self, torch.nn.Parameter):
             return torch.nn.Parameter(whole, self.requires_grad).__reduce_ex__(protocol)

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from .. import _compat
 from .node_tensor import NodeTensor
+from .workers import pickled_refusal
 
 
 class NodeView(Tensor):
@@ -55,6 +56,8 @@ class NodeView(Tensor):
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         """Pickles as the whole plain tensor, so every rank must take part."""
+        if refusal := pickled_refusal(self.rows._rows.group):
+            return refusal
         whole = self.rows.full().detach().movedim(0, self.axis).contiguous()
         return whole.requires_grad_(self.requires_grad).__reduce_ex__(protocol)
 

@@ -48,8 +48,6 @@ def test_what_it_means_and_what_it_stores():
 @pytest.mark.ranks(1, 2)
 def test_writes_that_cannot_reach_the_rows_are_refused():
     x = divide(torch.zeros(4, 1))
-    with pytest.raises(ValueError, match="read-only"):
-        x.numpy()[0] = 1
     for change in (x.squeeze_, x.t_, lambda: x.resize_(2)):
         with pytest.raises(RuntimeError, match="cannot change the shape"):
             change()

@@ -7,14 +7,20 @@ Whether a result is a `NodeTensor` must not depend on the number of ranks, becau
 which generator a later dropout draws from.
 """
 
+import sys
 from typing import Any
 
 import torch
+from torch.utils.data import get_worker_info
 
 from ... import _compat
+from ...distributed import Group
 from ...kernels.eager import eager
+from .. import metrics
+from ..access import group_of
 from ..node_tensor import NodeTensor
 from ..node_view import NodeView, divided_axis, divided_rows, on_axis
+from ..workers import refuse_in_worker
 from . import (  # noqa: F401
     identity,
     indexing,
@@ -29,7 +35,7 @@ from . import (  # noqa: F401
 )
 from .any_axis import along_any_axis, with_views
 from .axes import as_masked_fill
-from .call import RULES, Call, leaves
+from .call import RULES, Call, Rule, leaves
 from .gathering import gathered
 
 
@@ -45,6 +51,20 @@ def _dispatch(func: Any, args: Any, kwargs: Any) -> Any:
             "torch.autograd, or plain tensors from .full()"
         )
     call = Call(func, args, kwargs)
+    if get_worker_info() is not None:
+        refuse_in_worker(_group_of(call))
+    result = _by_rule(call, rule)
+    if type(result) is torch.Tensor and "torchmetrics" in sys.modules and _group_of(call).size > 1:
+        metrics.note_reader()
+    return result
+
+
+def _group_of(call: Call) -> Group:
+    return group_of(*map(divided_rows, call.tensors()))
+
+
+def _by_rule(call: Call, rule: Rule | None) -> Any:
+    args, kwargs = call.args, call.kwargs
     if (fill := as_masked_fill(call)) is not None and divided_axis(call.input) is not None:
         fill.run()
         return None

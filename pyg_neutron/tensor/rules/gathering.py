@@ -12,6 +12,7 @@ from torch import Tensor
 from ... import _compat
 from ...distributed import collectives, notes
 from ...distributed.agreement import Agreement, close_on_all_ranks
+from ...kernels.digest import digest
 from ...kernels.eager import eager
 from ...kernels.memory import are_aliases
 from ...storage.streamed import in_memory
@@ -151,6 +152,12 @@ def _unwrapped(x: Tensor) -> Tensor:
 @eager
 def gathered(call: Call, below_autograd: bool = False) -> Any:
     """Runs `call` on whole tensors."""
+    communicates = _compat.is_collective(call.func)
+    if communicates and ("send" in call.name or "recv" in call.name):
+        raise TypeError(
+            f"'{call.name}' is between two ranks, but a NodeTensor has rows on all. Pass .local(), "
+            "or call .full() on every rank first"
+        )
     copies: dict[int, _Copy] = {}
     wholes: dict[int, Tensor] = {}
     originals: dict[int, Tensor] = {}
@@ -166,8 +173,8 @@ def gathered(call: Call, below_autograd: bool = False) -> Any:
         copies[id(copy)] = copy
     if call.name in ("numpy", "tolist", "__array__"):  # These bypass the dispatcher.
         wholes = {at: in_memory(x, call.name) for at, x in wholes.items()}
-    with _compat.DisableTorchFunctionSubclass():
-        result = call.mapped(lambda x: wholes.get(id(x), x)).run()
+    on_wholes = call.mapped(lambda x: wholes.get(id(x), x))
+    result = _communicate(on_wholes, [*copies.values()]) if communicates else _run(on_wholes)
     # torch does not count the writes of these, nor those through `.data`.
     writes_all = call.name.startswith(("_fused", "_amp")) or call.name in (
         "batch_norm",
@@ -196,7 +203,26 @@ def gathered(call: Call, below_autograd: bool = False) -> Any:
         view._copy = copy
         return view
 
-    for array in leaves(result):
-        if isinstance(array, np.ndarray) and not array.flags.owndata:
-            array.flags.writeable = False  # A write to it could not be carried back.
+    if isinstance(result, np.ndarray):
+        # A write to an array could not be carried back, so it is a copy on any number of ranks.
+        is_copy = isinstance(call.input, NodeTensor) and call.input._rows.group.size > 1
+        return result if is_copy else result.copy()
     return map_tensors(convert, result)
+
+
+def _run(call: Call) -> Any:
+    with _compat.DisableTorchFunctionSubclass():
+        return call.run()
+
+
+def _communicate(call: Call, copies: list[_Copy]) -> Any:
+    """Runs a collective to its end. torch does not count its writes, so they are looked for."""
+    before = [digest(copy.whole) for copy in copies]
+    result = _run(call)
+    for work in leaves(result):
+        if hasattr(work, "wait"):
+            work.wait()
+    for copy, earlier in zip(copies, before, strict=True):
+        if any(changed for (changed,) in copy.rows.group.share(digest(copy.whole) != earlier)):
+            copy.write_back(force=True)
+    return result

@@ -25,12 +25,13 @@ def _cat(call: Call) -> Any:
     first = layouts[0]
     if call.get(1, "dim axis", 0) not in (0, -parts[0].dim()):
         return NotImplemented
+    if len(parts) == 1:  # As from a loader. This keeps a budget and a receptive field.
+        return parts[0].clone()
     if any(
         rows.group is not first.group or rows.budget or rows.ids is not None for rows in layouts
     ):
         return NotImplemented
-    rows = first if len(layouts) == 1 else _joined(layouts)
-    return NodeTensor(torch.cat([x._local for x in parts]), rows, call.history())
+    return NodeTensor(torch.cat([x._local for x in parts]), _joined(layouts), call.history())
 
 
 def _joined(layouts: list[Layout]) -> Layout:
