@@ -14,6 +14,7 @@ from ..distributed.agreement import Agreement
 from ..distributed.placement import Placement
 from ..kernels import memory
 from ..tensor import NodeTensor
+from ..tensor.workers import refuse_in_worker
 from .placed import Blank, PlacedGraph
 from .shards import Cut, EdgeList, Shard, in_slots
 
@@ -60,8 +61,25 @@ class DividedGraph(PlacedGraph):
         return True
 
     def _copy(self, device: torch.device) -> DividedGraph:
-        shard = self.stored if device == self.device else self.stored.to(device)
-        return self.from_shard(shard)  # type: ignore[arg-type]
+        if device != self.device:
+            return self.from_shard(self.stored.to(device))  # type: ignore[arg-type]
+        graph = self.from_shard(self.stored)
+        graph._shards = self._shards
+        return graph
+
+    def _flipped(self) -> Tensor:
+        if self._edited():
+            return super()._flipped()
+        sources, targets, row_groups, _ = self.stored.cut
+
+        def compute() -> dict[Cut, Shard]:
+            cut, name = Cut(targets, sources, row_groups), f"{self.stored.fingerprint}, flipped"
+            return {cut: self._redivided(cut, flips=True, fingerprint=name)}
+
+        shards = self.stored.derive("flipped", compute)
+        graph = self.from_shard(next(iter(shards.values())))
+        graph._shards = shards
+        return graph
 
     def _whereabouts(self) -> str:
         return f"in {self.row_groups} shards"
@@ -98,15 +116,16 @@ class DividedGraph(PlacedGraph):
 
     def shard(self, cut: Cut) -> Shard:
         if cut not in self._shards:
-            with Agreement(self._group, "dividing the edges") as agreement:
-                agreement.require({"the division": cut.signature})
             with memory.preparing():
-                self._shards[cut] = self._redivided(cut)
+                self._shards[cut] = self._redivided(cut, cut.end == 0, self.stored.fingerprint)
         return self._shards[cut]
 
-    def _redivided(self, cut: Cut) -> Shard:
+    def _redivided(self, cut: Cut, flips: bool, fingerprint: str) -> Shard:
+        refuse_in_worker(self._group)
+        with Agreement(self._group, "dividing the edges") as agreement:
+            agreement.require({"the division": cut.signature, "the graph": fingerprint})
         edges, group, count = self.stored.own_edges(), self._group, len(cut.members)
-        edges = edges if cut.end else EdgeList(edges.target, edges.source, edges.positions)
+        edges = EdgeList(edges.target, edges.source, edges.positions) if flips else edges
         slots = [collectives.slots_of_ids(rows, self.device) for rows in (cut.sources, cut.targets)]
         table = torch.stack([x.long() for x in in_slots(edges, *slots)], 1)
         table = table[table[:, 1].argsort(stable=True)]
@@ -119,4 +138,4 @@ class DividedGraph(PlacedGraph):
             torch.cat(leaving), group, receive, send
         ).t()
         edges = EdgeList(source.int(), target.int(), positions.to(edges.positions.dtype))
-        return Shard(cut, edges, self.stored.total_edges, self.stored.fingerprint)
+        return Shard(cut, edges, self.stored.total_edges, fingerprint)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable, Hashable
 from typing import Any, Literal, NamedTuple
 
@@ -22,6 +23,11 @@ INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 
 # An entry lives as long as the caller's object does.
 _prepared, _values = WeakIdKeyDictionary(), WeakIdKeyDictionary()
+# Some layers flip their `edge_index` at every call. What is prepared of the flips stays with the
+# original, which is looked for among the latest indices that layers have read.
+_flips = WeakIdKeyDictionary()
+_latest: list[weakref.ref[Tensor]] = []
+LATEST = 8
 
 
 class Edges(NamedTuple):
@@ -76,8 +82,36 @@ def read_edges(
 
 def read_index(edge_index: Any, size: Size) -> Topology:
     check_index(edge_index)
-    plain = edge_index.as_tensor() if isinstance(edge_index, EdgeIndex) else edge_index
+    plain = _plain(edge_index)
+    if edge_index not in _prepared and (shared := _of_flips(plain)) is not None:
+        _prepared[edge_index] = ((stamp(plain),), shared)
+    expect_flip(edge_index)
     return _once(edge_index, [plain], size, lambda: (plain[0], plain[1]))
+
+
+def _plain(edge_index: Tensor) -> Tensor:
+    return edge_index.as_tensor() if isinstance(edge_index, EdgeIndex) else edge_index
+
+
+def expect_flip(edge_index: Tensor) -> None:
+    others = [seen for seen in _latest if seen() is not edge_index]
+    _latest[:] = [weakref.ref(edge_index), *others][:LATEST]
+
+
+def _are_flips(a: Tensor, b: Tensor) -> bool:
+    is_alike = (a.shape, a.dtype, a.device) == (b.shape, b.dtype, b.device)
+    return is_alike and torch.equal(a[0], b[1]) and torch.equal(a[1], b[0])
+
+
+def _of_flips(index: Tensor) -> dict[Size, Topology] | None:
+    """If `index` is the flip of a recent one, what has been prepared of its earlier flips."""
+    alive = (x for seen in _latest if (x := seen()) is not None)
+    if (owner := next((x for x in alive if _are_flips(index, _plain(x))), None)) is None:
+        return None
+    state = stamp(_plain(owner))
+    if owner not in _flips or _flips[owner][0] != state:
+        _flips[owner] = (state, {})
+    return _flips[owner][1]
 
 
 def check_index(edge_index: Any) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import warnings
 from collections.abc import Callable, Hashable
 from typing import Any
@@ -14,7 +15,7 @@ from torch_geometric.utils.num_nodes import maybe_num_nodes
 from .. import _compat
 from ..kernels.eager import eager
 from ..kernels.memory import preparing
-from .forms import Prepared, Size, check_index, is_matrix, read_edges, read_index
+from .forms import Prepared, Size, check_index, expect_flip, is_matrix, read_edges, read_index
 from .stamp import stamp
 from .topology import Topology
 
@@ -97,6 +98,10 @@ class Graph(Prepared):
             return read_index(self._materialize(), size)
         return self._topology
 
+    def _flipped(self) -> Tensor:
+        expect_flip(index := self._materialize())
+        return index.flip(0)
+
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         return Graph, (self.prepared(self._topology.size),)
 
@@ -119,6 +124,12 @@ class Graph(Prepared):
             topology = graph.prepared(graph._topology.size)
             if topology.outside is not None or topology.budget is not None:  # A tensor has neither.
                 return Graph(topology) if func.__name__ == "clone" else graph
+        if func is torch.cat and args and len(args[0]) == 1 and kwargs.get("out") is None:
+            return copy.deepcopy(args[0][0])  # As a loader batches one graph. It shares the edges.
+        if func in (Tensor.flip, torch.flip) and args:
+            dims = [*args[1:], *kwargs.values()]
+            if dims in ([0], [[0]], [(0,)]):
+                return args[0]._flipped()
         if func in (Tensor.to, Tensor.cpu, Tensor.cuda) and isinstance(graph := args[0], Graph):
             sample = torch.empty(0, dtype=graph.dtype, device=graph.device)
             if (probe := func(sample, *args[1:], **kwargs)) is sample:

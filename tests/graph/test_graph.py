@@ -1,17 +1,28 @@
 import copy
 import gc
 import pickle
+import warnings
 import weakref
+from unittest import mock
 
 import pytest
 import torch
-from torch_geometric.nn import ChebConv
+from torch_geometric.nn import ChebConv, DirGNNConv, GATConv, GCNConv, SAGEConv
 from torch_geometric.utils import to_undirected
 
 import pyg_neutron as pn
+from pyg_neutron.engine.shards import Shard
 from pyg_neutron.graph import Topology, read_edges
 
-from support import DOUBLE, FORMS, assert_same, in_form, random_data
+from support import (
+    DOUBLE,
+    FORMS,
+    assert_same,
+    assert_same_gradients,
+    in_form,
+    random_data,
+    randomized,
+)
 
 
 def test_a_graph_means_its_edge_index():
@@ -93,3 +104,47 @@ def test_a_broken_sparse_matrix_is_refused():
         adj_t = torch.sparse_csr_tensor(pointers, columns, torch.ones(2, **DOUBLE), (2, 2))
         with pytest.raises((ValueError, IndexError), match=r"pointers|node 7"):
             pn.propagate(torch.ones(2, 1, **DOUBLE), adj_t)
+
+
+@pytest.mark.ranks(1, 2)
+@pytest.mark.parametrize("form", ["int64", "EdgeIndex", "Graph", "divided"])
+def test_flipped_edges_are_prepared_once(form):
+    data = random_data()
+    sliced = pn.FeatureSlicedData.from_data(data, divide_edges=form == "divided")
+    graph = sliced.edge_index if form == "divided" else in_form(form, data.edge_index, None, 23)[0]
+    for conv in (GCNConv(5, 3), SAGEConv(5, 3), GATConv(5, 3)):
+        reference = randomized(DirGNNConv(conv))
+        model = pn.parallelize(copy.deepcopy(reference))
+        model(sliced.x, graph).sin().sum().backward()
+        reference(data.x, data.edge_index).sin().sum().backward()
+        assert_same_gradients(model, reference)
+        with (
+            mock.patch.object(Topology, "build", side_effect=AssertionError),
+            mock.patch.object(Shard, "__init__", side_effect=AssertionError),
+        ):
+            assert_same(model(sliced.x, graph), reference(data.x, data.edge_index))
+
+
+@pytest.mark.ranks(2)
+def test_divided_edges_stay_divided_when_flipped():
+    data, conv = random_data(), randomized(GCNConv(5, 3))
+    sliced = pn.FeatureSlicedData.from_data(data, divide_edges=True, partition=torch.arange(23) % 2)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", UserWarning)
+        flipped = sliced.edge_index.flip(0)
+        out = pn.parallelize(copy.deepcopy(conv))(sliced.x, flipped, sliced.edge_weight)
+    assert_same(out, conv(data.x, data.edge_index.flip(0), data.edge_weight))
+    assert torch.equal(flipped, data.edge_index.flip(0))
+
+
+def test_the_flip_of_an_edited_index_is_prepared_again():
+    data, reference = random_data(), randomized(DirGNNConv(GCNConv(5, 3)))
+    model = pn.parallelize(copy.deepcopy(reference))
+    for node in range(3):
+        data.edge_index[0, :9] = node
+        assert_same(model(data.x, data.edge_index), reference(data.x, data.edge_index))
+    kept = weakref.ref(read_edges(data.edge_index.flip(0), None, (23, 23)).topology)
+    assert kept() is not None
+    del data
+    gc.collect()
+    assert kept() is None
