@@ -106,15 +106,15 @@ def sizes_of(data: Data | HeteroData, store: Any) -> Any:
         return tuple(
             data[k].num_nodes if k in data.node_types else None for k in _compat.type_of(store)[::2]
         )
-    # A subclass with its own `__inc__` may number two sets of nodes.
-    return (data.num_nodes if type(data).__inc__ is Data.__inc__ else None,) * 2
+    count = data.num_nodes
+    if type(data).__inc__ is not Data.__inc__ and "edge_index" in store:
+        step = data.__inc__("edge_index", store.edge_index, store)
+        count = count if isinstance(step, int) and step == count else None  # Two sets of nodes.
+    return count, count
 
 
 def usable_graphs(data: Data | HeteroData) -> Iterator[tuple[Any, tuple[Any, Any]]]:
-    """The stores with an `edge_index` between known nodes, and the types of those nodes.
-
-    A subclass of `Data` may number two sets of nodes, and `from_data` forgets the class.
-    """
+    """The stores with an `edge_index` between known nodes, and the types of those nodes."""
     for store in data.edge_stores:
         graph, size = store.get("edge_index"), sizes_of(data, store)
         if not isinstance(graph, Tensor) or is_matrix(graph) or None in size:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import os
+import pickle
 import warnings
 from collections.abc import Iterable
 from dataclasses import replace
@@ -26,6 +27,7 @@ from ..storage import Budget, parse_bytes
 from ..tensor import NodeTensor, facts_of, group_of, history_of, layout_of, local_of
 from ..tensor.access import in_ranges
 from ..tensor.node_view import NodeView, on_axis
+from ..tensor.workers import refuse_in_worker
 from .attributes import (
     Place,
     attributes,
@@ -37,6 +39,7 @@ from .attributes import (
     ranks_of,
 )
 from .budgeting import budget_of, laid_out_in_files, with_budget
+from .classes import also_of, emptied, pickled
 from .dividing import divide
 from .partitions import Partition, owners_of
 from .receptive import receptive_field
@@ -93,6 +96,7 @@ class FeatureSlicedData(_Stored, Data):
 
         Args:
             data: Any PyG `Data`. A `HeteroData` gives a `HeteroData`, with each node type divided.
+                The result of a subclass or of a `Batch` is an instance of that class too.
             group: The process group, if not the default one.
             src: The rank, within the group, whose data counts. The others may pass `None`.
             device: Where to put the result. By default, tensors stay on the CPU or the GPU.
@@ -105,6 +109,7 @@ class FeatureSlicedData(_Stored, Data):
                 Every rank must pass it, also with `src`.
         """
         ranks = Group.join(group)
+        refuse_in_worker(ranks)
         with Agreement(ranks, "from_data") as agreement:
             budget = None if memory_budget is None else parse_bytes(memory_budget)
             agreement.require({"'src'": src, "'memory_budget'": budget})
@@ -115,6 +120,8 @@ class FeatureSlicedData(_Stored, Data):
             if src is not None and group_of(*held).size > 1:
                 raise ValueError("This data is on all ranks already, so leave out 'src'")
             values, divided = _read(data, ranks) if src in (None, ranks.rank) else ({}, set())
+            empty = emptied(data) if src in (None, ranks.rank) else None
+            sent = pickled(empty) if src == ranks.rank and ranks.size > 1 else None
             batched = batched_places(data) if values and budget is None else {}
             values |= {at: values[at].movedim(axis, 0) for at, axis in batched.items()}
             divided |= set(batched)
@@ -124,7 +131,8 @@ class FeatureSlicedData(_Stored, Data):
         originals = values if src is None else None
         if src is not None and ranks.size > 1:
             values = receive_from(src, values, divided, ranks)
-            batched = ranks.share_object(batched)[src]
+            batched, sent = ranks.share_object((batched, sent))[src]
+            empty = pickle.loads(sent) if empty is None else empty
         else:
             values = {
                 at: _own_rows(x, at, ranks) if at in divided else x for at, x in values.items()
@@ -143,7 +151,9 @@ class FeatureSlicedData(_Stored, Data):
         if divide_edges:
             values = attributes(_divided(cls._of(values), ranks, partition, originals))
         values = _all_moved(values, device, ranks)
-        return cls._of(values | {at: on_axis(values[at], axis) for at, axis in batched.items()})
+        values |= {at: on_axis(values[at], axis) for at, axis in batched.items()}
+        sliced = FeatureSlicedHeteroData if isinstance(empty, HeteroData) else cls
+        return _filled(also_of(empty, sliced), values)
 
     @classmethod
     def load(
@@ -191,9 +201,7 @@ class FeatureSlicedData(_Stored, Data):
         out = FeatureSlicedHeteroData() if typed else cls()
         for kind in kinds if typed else ():
             out.get_node_store(kind)  # Their order is that of the saved graph.
-        for (kind, key), value in values.items():
-            (out if kind is None else out[kind])[key] = value
-        return out
+        return _filled(out, values)
 
     def receptive_field(self, index: Any, num_hops: int) -> tuple[FeatureSlicedData, Tensor]:
         """The nodes and edges that can reach `index`, and the positions of `index` among them.
@@ -238,6 +246,12 @@ class FeatureSlicedHeteroData(_Stored, HeteroData):
         """Like `FeatureSlicedData.receptive_field`, for nodes of one type."""
         values, positions = receptive_field(_undivided(self), index, num_hops, node_type)
         return FeatureSlicedData._of(values, self.node_types), positions
+
+
+def _filled(out: Any, values: dict[Place, Any]) -> Any:
+    for (kind, key), value in values.items():
+        (out if kind is None else out[kind])[key] = value
+    return out
 
 
 def _undivided(data: Any) -> Any:

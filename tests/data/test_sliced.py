@@ -1,8 +1,9 @@
 import copy
+import pickle
 
 import pytest
 import torch
-from torch_geometric.data import Data
+from torch_geometric.data import Batch, Data, HeteroData
 
 import pyg_neutron as pn
 
@@ -81,3 +82,55 @@ def test_bad_input():
     data.edge_index[1, 4] = 23
     with pytest.raises(IndexError, match="names node 23"):
         pn.FeatureSlicedData.from_data(data, src=0)
+
+
+class Molecule(Data):
+    def __init__(self, unit=None, **values):
+        super().__init__(**values)
+        self._unit = unit
+
+    def mass(self):
+        return self.x.sum() * self._unit
+
+    def __inc__(self, key, value, *args, **kwargs):
+        return 1 if key == "ring" else super().__inc__(key, value, *args, **kwargs)
+
+
+class Library(HeteroData):
+    def mass(self):
+        return self["book"].x.sum()
+
+
+@pytest.mark.ranks(1, 2)
+@pytest.mark.parametrize("src", [None, 0])
+def test_the_class_of_the_data_survives(src):
+    def divided(data, **options):
+        return pn.FeatureSlicedData.from_data(
+            data if src in (None, rank()) else None, src=src, **options
+        )
+
+    molecule = Molecule(2.0, **random_data().to_dict())
+    library = Library(book={"x": torch.randn(5, 2)})
+    for data in (molecule, library):
+        sliced = divided(data)
+        assert isinstance(sliced.node_stores[0].x, pn.NodeTensor)
+        for same in (sliced, sliced.clone(), pickle.loads(pickle.dumps(sliced))):
+            assert isinstance(same, type(data)) and hasattr(type(same), "write_table")
+            assert_same(same.mass(), data.mass(), 1e-6)
+
+        batch = divided(Batch.from_data_list([data] * 3))
+        for same in (batch, pickle.loads(pickle.dumps(batch))):
+            assert isinstance(same, Batch) and same.num_graphs == len(same) == 3
+            assert isinstance(same[1], type(data))
+            assert_same(same[1].node_stores[0].x, data.node_stores[0].x)
+
+    assert type(divided(random_data())) is pn.FeatureSlicedData
+    again = pn.FeatureSlicedData.from_data(divided(molecule), divide_edges=True)
+    assert type(again) is type(divided(molecule))
+    assert isinstance(again.edge_index, pn.Graph) == (size() > 1)
+
+    class Local(Data):
+        def kind(self):
+            return "local"
+
+    assert divided(Local(x=torch.ones(3, 1))).kind() == "local"
