@@ -108,7 +108,7 @@ def default_store() -> dist.Store:
 def is_collective(func: Any) -> bool:
     """Whether it is a function of `torch.distributed`, or an operation behind one."""
     module = getattr(func, "__module__", None)
-    return module in (dist.distributed_c10d.__name__, "torch._ops.c10d")
+    return module in ("torch.distributed.distributed_c10d", "torch._ops.c10d")
 
 
 def is_spawning() -> bool:

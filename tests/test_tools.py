@@ -80,7 +80,7 @@ def test_a_metric_that_only_stores_divided_rows():
 
     metric, pair = SpearmanCorrCoef(), torch.randn(2, 23, dtype=torch.float64)
     scores, targets = map(divide, pair)
-    F.mse_loss(scores, targets)
+    F.mse_loss(scores, targets)  # Metrics are watched from the first plain result on.
     metric.update(scores, targets)
     with caught() as found:
         assert_same(metric.compute(), spearman_corrcoef(*pair))
