@@ -45,7 +45,7 @@ class EdgeColumns(Columns):
             what = "has one column" if table.sample else "has no rows"
             raise ValueError(f"{table.path} {what}, but edges need a source and a target")
         likely = [at for at in free[:LOOKED_AT] if self._may_be_end(at)]
-        if len(free) == needed or len(likely) < needed:
+        if len(free) == needed or len(likely) < needed or (not known and self._are_ends(*free[:2])):
             likely = free
         if known:
             (given,), other = self.roles[known[0]], "target" if known == ["source"] else "source"

@@ -105,4 +105,4 @@ def names_time(name: str) -> bool:
 
 def names_no_node(name: str) -> bool:
     """Whether a column of this name is more likely to describe an edge than to be its end."""
-    return plain(name) in (*_COUNTERS.split(), *_MEASURES.split()) or names_time(name)
+    return plain(name) in _COUNTERS.split() or stem(name) in _MEASURES.split() or names_time(name)

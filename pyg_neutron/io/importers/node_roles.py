@@ -74,6 +74,12 @@ class NodeColumns(Columns):
         numbers = self._of_kind("number", "list") or ([] if texts else self._of_kind("empty"))
         if self.kept:
             texts, numbers = ([at for at in x if at in self.kept] for x in (texts, numbers))
+        if len(numbers) == 1:  # Beside it, text that mostly differs only describes the node.
+            texts = [
+                at
+                for at in texts
+                if len(set(table.sample[at])) < max(8, len(table.sample[at]) // 2)
+            ]
         if len(texts) > 1 or (texts and numbers):
             first, second = sorted(texts + numbers)[:2]
             raise ValueError(

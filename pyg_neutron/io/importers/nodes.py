@@ -235,19 +235,18 @@ def _settle_overlaps(tables: list[NodeColumns]) -> None:
 
 def _leave_out_labels(tables: list[NodeColumns]) -> None:
     """A column that has the label's name must not reach the features from another table."""
-    labels = {plain(x.name(at)) for x in tables for at in x.roles.get("label", ())} - {""}
-    for x in (x for x in tables if "features" in x.roles):
-        if "label" not in x.roles and any("label" in other.roles for other in tables):
-            labels.add("target")
-        has_x = "x" in map(plain, x.table.names or ())
-        names = labels - {"y"} if has_x else labels
-        leaks = [
-            at for at in x.roles["features"] if plain(x.name(at)) in names and at not in x.asked
-        ]
-        for at in leaks:
-            warn(f"{x.table.path}: left out {x.table.title(at)}, which may be the label")
-        x.dropped.update(leaks)
-        x.roles["features"] = [at for at in x.roles["features"] if at not in leaks]
+    labels = {plain(x.name(at)) for x in tables for at in x.roles.get("label", ())}
+    for x in (x for x in tables if labels and "features" in x.roles and "label" not in x.roles):
+        is_coordinate = "x" in map(plain, x.table.names or ())
+        for at in (at for at in x.roles["features"] if at not in x.asked):
+            name, title = plain(x.name(at)), x.table.title(at)
+            if name and name in labels and not (name == "y" and is_coordinate):
+                warn(f"{x.table.path}: left out {title}, which may be the label")
+                x.dropped.add(at)
+            elif name == "target":
+                advice = x.source.how_to("drop", x.table, at)
+                warn(f"{x.table.path}: {title} is a feature. If it is the label, pass {advice}")
+        x.roles["features"] = [at for at in x.roles["features"] if at not in x.dropped]
         if not x.roles["features"]:
             del x.roles["features"]
 

@@ -144,7 +144,8 @@ class Text(Table):
     def _check_quotes(self, text: str, first: int) -> None:
         """A file that does not quote its cells may have two that merely begin with a quote."""
         ends = f"{self.dialect.separator}\r\n" + "\t" * (self.dialect.separator == " ")
-        for cell in re.finditer(rf"(?<![^{ends}]) *{QUOTED}( *[^{ends} ])?", text):
+        padding = "" if self.dialect.separator == " " else " *"
+        for cell in re.finditer(rf"(?<![^{ends}]){padding}{QUOTED}({padding}[^{ends} ])?", text):
             if cell[1] and count_lines(cell[0]):
                 line = first + count_lines(text[: cell.start()])
                 raise ValueError(
