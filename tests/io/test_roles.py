@@ -226,6 +226,7 @@ READ = {
         "--node-types user,item",
     ),
     "KONECT's two types": ("% bip unweighted\n1 1\n1 2\n", {}, {}, "--node-types"),
+    "one class in two spellings": (PATH, {"labels": "id,label\n0,Go\n1,go\n"}, {}, "count as two"),
     "names as labels": (
         PATH,
         {"nodes": "Id,Label,group\n0,Ann,1\n1,Bob,1\n2,Cy,2\n"},

@@ -90,7 +90,7 @@ class EdgeTable:
         if not self.count:
             raise ValueError(f"{self.table.path} has no rows")
         if self.features:
-            self.features.warn_of_new_values()
+            self.features.check()
 
     def _relations(self, block: Block, at: int) -> np.ndarray:
         if self.relations:

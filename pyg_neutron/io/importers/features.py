@@ -143,9 +143,11 @@ class Features:
                 out[rows, starts[at] + values[rows]] = 1
             yield out if self.categories else out.reshape(len(out), *shape)
 
-    def warn_of_new_values(self) -> None:
-        for at, vocabulary in self.categories.items() if self.earlier else ():
-            if new := vocabulary.names[len(vocabulary.earlier) :]:
+    def check(self) -> None:
+        """Warns of what looks wrong once all rows have been read."""
+        for at, vocabulary in self.categories.items():
+            vocabulary.warn_of_twins(self.table, at)
+            if self.earlier and (new := vocabulary.names[len(vocabulary.earlier) :]):
                 warn(
                     f"{self.table.path}: {self.table.title(at)} has {len(new)} value(s) that the "
                     f"earlier table lacked, such as {new[0]!r}. They are encoded as no value"

@@ -174,9 +174,9 @@ def _lengths(texts: Any) -> np.ndarray:
 
 
 def _warn_of_gaps(ids: Any, block: Block) -> None:
-    gaps = ids.filter(pc.is_in(pc.utf8_lower(ids), pa.array([*MISSING, "none"])))
+    gaps = ids.filter(pc.is_in(pc.utf8_lower(ids), pa.array([*MISSING, "none", "total"])))
     for word in gaps.tolist():
         warn(
-            f"{block.where(0)} or below: {word!r} was read as the id of one node. If it means that "
-            "the id is missing, remove those rows"
+            f"{block.where(0)} or below: {word!r} was read as the id of one node. If it is none, "
+            "remove its rows"
         )

@@ -117,6 +117,7 @@ class Labels:
         """Warns of what looks wrong once all labels have been read."""
         if self.classes.codes and self.guessed:
             self._check_gaps()
+        self.classes.warn_of_twins(self.table, self.columns[0])
         count = len(self.counts or ())
         are_many = count == self.labelled > 2 or (count > 50 and 2 * count > self.labelled)
         if are_many and self.classes.codes:

@@ -47,7 +47,7 @@ class NodeTable:
             for x in self._read(ids):
                 self.x.append(x)
         if self.features:
-            self.features.warn_of_new_values()
+            self.features.check()
         if self.labels:
             self.labels.check()
 

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import unicodedata
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import pyarrow.compute as pc
 
-from .blocks import Block
+from .blocks import Block, Table, warn
 
 
 class Vocabulary:
@@ -30,6 +31,17 @@ class Vocabulary:
         out = np.array(found, np.int64)[coded.indices.to_numpy()]
         block.check(out >= self.limit, column, self.problem)
         return out
+
+    def warn_of_twins(self, table: Table, column: int) -> None:
+        """`Oslo`, `OSLO` and `Oslo.` are more likely one value than three."""
+        first: dict[str, str] = {}
+        for name in self.codes:
+            other = first.setdefault(
+                unicodedata.normalize("NFKC", name).casefold().rstrip("."), name
+            )
+            if other != name:
+                warn(f"{table.path}: {other!a} and {name!a} in {table.title(column)} count as two")
+                return
 
     @property
     def names(self) -> list[str]:

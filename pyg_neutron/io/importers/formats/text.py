@@ -34,7 +34,8 @@ class Text(Table):
     ) -> None:
         self.path, self.reading = path, reading
         if "\0" in head:
-            raise ValueError(f"{path}, line 1: not UTF-8 text. Save the file as UTF-8")
+            line = 1 + head.count("\n", 0, head.index("\0"))
+            raise ValueError(f"{path}, line {line}: not UTF-8 text. Save the file as UTF-8")
         self.dialect: Dialect
         self.header_line: str | None = None
         if isinstance(first, Text):
