@@ -1,15 +1,24 @@
-"""Test accuracy of 2-layer models, layered beside decoupled, on real graphs."""
+"""Test accuracy on real graphs, of the two options that change a model's result."""
 
-import argparse
 import statistics
+from dataclasses import replace
+from itertools import pairwise
 
 import torch
 import torch.nn.functional as F
 from torch_geometric import datasets
 from torch_geometric.nn import GATv2Conv, GCNConv
+from torch_geometric.nn.conv.gcn_conv import gcn_norm
 from torch_geometric.transforms import RandomNodeSplit
 
 import pyg_neutron as pn
+from pyg_neutron.cli.metrics import roc_auc
+from pyg_neutron.data.placing import place
+from pyg_neutron.distributed.placement import Placement
+from pyg_neutron.engine.schedule import Schedule
+from pyg_neutron.tensor import layout_of
+
+from harness import Job, Suite, table
 
 LOADERS = {
     "Cora": datasets.Planetoid,
@@ -18,7 +27,7 @@ LOADERS = {
     "CS": datasets.Coauthor,
     "Tolokers": datasets.HeterophilousGraphDataset,
 }
-HIDDEN, EPOCHS = 64, 150
+HIDDEN, EPOCHS, SEEDS = 64, 150, 5
 
 
 def split(name, data, seed):
@@ -40,61 +49,90 @@ def score(out, y):
     """Accuracy, or the area under the ROC curve for two classes."""
     if out.size(1) > 2:
         return (out.argmax(1) == y).float().mean().item()
-    margin = out[:, 1] - out[:, 0]
-    negative, positive = margin[y == 0].sort().values, margin[y == 1]
-    below = sum(torch.searchsorted(negative, positive, right=right) for right in (False, True))
-    return below.float().mean().item() / (2 * len(negative))
+    return roc_auc(out[:, 1:] - out[:, :1], y[:, None])
 
 
-def train(name, data, kind, reorder, seed):
-    """The test score at the best validation score."""
+def fit(model, data, masks, decay, weights=lambda: None):
+    """The test score in percent, at the best validation score. Training calls `weights`."""
+    optimizer, history = torch.optim.Adam(model.parameters(), 0.01, weight_decay=decay), []
+    for epoch in range(1, EPOCHS + 1):
+        optimizer.zero_grad()
+        out = model.train()(data.x, data.edge_index, weights())
+        F.cross_entropy(out[masks[0]], data.y[masks[0]]).backward()
+        optimizer.step()
+        if epoch % 5 == 0:
+            with torch.no_grad():
+                out = model.eval()(data.x, data.edge_index, data.edge_weight)
+            history.append([score(out[mask], data.y[mask]) for mask in masks[1:]])
+    return 100 * max(history, key=lambda scores: scores[0])[1]
+
+
+def train_decoupled(name, data, kind, reorder, seed):
     torch.manual_seed(seed)
-    train_mask, val_mask, test_mask = split(name, data, seed)
+    masks = split(name, data, seed)
     dropout, decay = (0.0, 0.0) if name == "Tolokers" else (0.5, 5e-4)
     if kind == "GCN":
         first, last = GCNConv(data.num_features, HIDDEN), GCNConv(HIDDEN, classes(data))
     else:
-        first = GATv2Conv(
-            data.num_features, HIDDEN // 4, heads=4, dropout=dropout, share_weights=True
-        )
-        last = GATv2Conv(HIDDEN, classes(data), dropout=dropout, share_weights=True)
+        options = {"dropout": dropout, "share_weights": True}
+        first = GATv2Conv(data.num_features, HIDDEN // 4, heads=4, **options)
+        last = GATv2Conv(HIDDEN, classes(data), **options)
     between = (torch.nn.ReLU(), torch.nn.Dropout(dropout))
-    model = pn.DecoupledSequential(first, *between, last, reorder=reorder)
-    optimizer, history = torch.optim.Adam(model.parameters(), 0.01, weight_decay=decay), []
-    for epoch in range(1, EPOCHS + 1):
-        optimizer.zero_grad()
-        out = model.train()(data.x, data.edge_index)
-        F.cross_entropy(out[train_mask], data.y[train_mask]).backward()
-        optimizer.step()
-        if epoch % 5 == 0:
-            with torch.no_grad():
-                out = model.eval()(data.x, data.edge_index)
-            history.append([score(out[mask], data.y[mask]) for mask in (val_mask, test_mask)])
-    return max(history, key=lambda scores: scores[0])[1]
+    return fit(pn.DecoupledSequential(first, *between, last, reorder=reorder), data, masks, decay)
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("root", help="the folder of PyG's datasets")
-    parser.add_argument("--datasets", nargs="+", choices=LOADERS, default=list(LOADERS))
-    parser.add_argument("--seeds", type=int, default=5)
-    args = parser.parse_args()
-    print("| Graph | GCN, layered | GCN, decoupled | GATv2, layered | GATv2, decoupled |")
-    print("| --- " * 5 + "|")
-    for name in args.datasets:
-        data, cells = LOADERS[name](args.root, name)[0], [name]
+def decoupling(root):
+    rows = []
+    for name, loader in LOADERS.items():
+        data = loader(root, name)[0]
         if name == "Tolokers":
             data.x = (data.x - data.x.mean(0)) / data.x.std(0)
         elif name != "Photo":  # Bags of words, whose dense product would take most of the time.
             data.x = F.normalize(data.x, p=1).to_sparse_csr()
-        for kind in ("GCN", "GATv2"):
-            for reorder in (False, True):
-                scores = [
-                    100 * train(name, data, kind, reorder, seed) for seed in range(args.seeds)
-                ]
-                cells.append(f"{statistics.mean(scores):.1f} ± {statistics.pstdev(scores):.1f}")
-        print(f"| {' | '.join(cells)} |", flush=True)
+        rows.append([name])
+        for kind, reorder in [(kind, x) for kind in ("GCN", "GATv2") for x in (False, True)]:
+            scores = [train_decoupled(name, data, kind, reorder, seed) for seed in range(SEEDS)]
+            rows[-1].append(f"{statistics.mean(scores):.1f} ± {statistics.pstdev(scores):.1f}")
+    head = "Graph | GCN, layered | GCN, decoupled | GATv2, layered | GATv2, decoupled"
+    return {"table": table(head, rows)}
 
 
-if __name__ == "__main__":
-    main()
+def train_approximately(name, whole, subgraphs, seed):
+    """One process drops the edges that two ranks would, from the same random draws."""
+    torch.manual_seed(seed)
+    masks, data = split(name, whole, seed), place(whole, None)
+    placement = Placement(2, 1, num_chunks=1, approximate_subgraphs=subgraphs)
+
+    def thinned():
+        if subgraphs is None:
+            return data.edge_weight
+        schedule = Schedule.of(replace(layout_of(data.x), placement=placement), training=True)
+        source, target = schedule.chunk_of_nodes()[data.edge_index]
+        return data.edge_weight * (source <= target)
+
+    widths = (whole.num_features, HIDDEN, classes(whole))
+    first, last = (GCNConv(*pair, normalize=False) for pair in pairwise(widths))
+    between = (torch.nn.ReLU(), torch.nn.Dropout(0.5))
+    model = pn.parallelize(pn.DecoupledSequential(first, *between, last, reorder=False))
+    first.propagator = pn.ChunkedPropagator(reuse=False)
+    return fit(model, data, masks, 5e-4, thinned)
+
+
+def approximation(root):
+    rows = []
+    for name in ("Cora", "Photo"):
+        data = LOADERS[name](root, name)[0]
+        data.x = F.normalize(data.x, p=1) if name == "Cora" else data.x
+        data.edge_index, data.edge_weight = gcn_norm(data.edge_index, None, data.num_nodes)
+        exact, *others = (
+            statistics.mean(train_approximately(name, data, count, seed) for seed in range(SEEDS))
+            for count in (None, 2, 4, 6)
+        )
+        rows.append([name, *(f"{other - exact:+.1f}" for other in others)])
+    return {"table": table("Graph | 2 subgraphs | 4 subgraphs | 6 subgraphs", rows)}
+
+
+SUITES = {
+    "decoupling": Suite("", lambda x: [Job(("decoupling",), decoupling, (x.root,))], False),
+    "approximation": Suite("", lambda x: [Job(("subgraphs",), approximation, (x.root,))], False),
+}

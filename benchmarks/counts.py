@@ -1,15 +1,25 @@
-"""Each rank's work and bytes in one P task, counted from the layouts: by columns, and by parts."""
+"""Work and bytes, which are counted and not timed."""
 
+from itertools import pairwise, product
+from statistics import mean
 from types import SimpleNamespace
+from unittest import mock
 
 import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch_geometric.data import Data
+from torch_geometric.nn import GATv2Conv, GCNConv
 
+import pyg_neutron as pn
 from pyg_neutron.distributed import Layout
 from pyg_neutron.engine.transport import padded
 
-from workloads import SHAPES, partition, store
+from harness import MIB, Job, Suite, table
+from workloads import SHAPES, generate, partition, store
 
-COUNTED, RANKS = ("reddit-like", "products-like", "communities", "mesh"), (2, 4, 8, 16)
+COUNTED, RANKS = ("reddit-like", "products-like", "communities", "mesh"), (4, 16)
+LAYERS = {"GCN": GCNConv, "GATv2": lambda a, b: GATv2Conv(a, b // 4, heads=4)}
 
 
 def sliced(nodes, edges, width, size):
@@ -39,19 +49,63 @@ def partitioned(edge_index, owner, size):
     }
 
 
-def measure(folder, shapes=COUNTED):
-    for shape in shapes:
-        path = store(shape, folder)
-        inputs, (_, hidden, classes) = torch.load(path, mmap=True), SHAPES[shape].widths
-        sizes = (len(inputs["x"]), inputs["edge_index"].size(1))
-        for size in RANKS:
-            owner, seconds = partition(path, size)
-            metis = partitioned(inputs["edge_index"], owner, size)
-            yield {
-                "shape": shape,
-                "ranks": size,
-                "partitioning": seconds,
-                "hidden": sliced(*sizes, hidden, size),
-                "classes": sliced(*sizes, classes, size),
-                "metis": {key: [hidden * n for n in counts] for key, counts in metis.items()},
-            }
+def balance(folder):
+    """One P task at the hidden width, by columns and by METIS's parts."""
+    rows = []
+    for shape, size in product(COUNTED, RANKS):
+        path, width = store(shape, folder), SHAPES[shape].widths[1]
+        inputs = torch.load(path, mmap=True)
+        ours = sliced(len(inputs["x"]), inputs["edge_index"].size(1), width, size)
+        metis = partitioned(inputs["edge_index"], partition(path, size), size)
+        work = [f"{max(x['work']) / mean(x['work']):.2f}" for x in (ours, metis)]
+        sent = [f"{n / MIB:.1f}" for n in (max(ours["sent"]), width * max(metis["sent"]))]
+        rows.append([shape, size, *work, *sent])
+    head = "Shape | Ranks | Work, `tensor` | Work, METIS | Sent, `tensor`, MiB | Sent, METIS, MiB"
+    return {"table": table(head, rows)}
+
+
+def sent_in(step):
+    """The bytes that leave this rank in each of the step's calls of `torch.distributed`."""
+    sent, exchange, broadcast = [], dist.all_to_all_single, dist.broadcast
+
+    def counted_exchange(out, x, receive, send, group, **options):
+        sent.append(sum(send) - send[dist.get_rank(group)])
+        return exchange(out, x, receive, send, group, **options)
+
+    def counted_broadcast(x, group, group_src, **options):
+        others = dist.get_world_size(group) - 1
+        sent.append(x.nbytes * others * (group_src == dist.get_rank(group)))
+        return broadcast(x, group=group, group_src=group_src, **options)
+
+    with mock.patch.multiple(dist, all_to_all_single=counted_exchange, broadcast=counted_broadcast):
+        step()
+    return sent
+
+
+def exchanges():
+    """The large exchanges of a training step, and what one of two ranks sends."""
+    data = pn.FeatureSlicedData.from_data(Data(**generate(SHAPES["arxiv-like"])))
+    (features, hidden, classes), rows = SHAPES["arxiv-like"].widths, []
+    for (name, layer), reorder in product(LAYERS.items(), (False, True)):
+        rows.append([name, "decoupled" if reorder else "layered"])
+        for depth in (2, 4, 8):
+            modules = []
+            for pair in pairwise([features, *[hidden] * (depth - 1), classes]):
+                modules += [layer(*pair), torch.nn.ReLU()]
+                # One call for each exchange, and a first layer like the others.
+                modules[-2].propagator = pn.ChunkedPropagator(1, reuse=False)
+            model = pn.parallelize(pn.DecoupledSequential(*modules[:-1], reorder=reorder))
+
+            def step(model=model):
+                out = model(data.x, data.edge_index)
+                F.cross_entropy(out[data.mask], data.y[data.mask]).backward()
+
+            sent = sent_in(step)
+            rows[-1].append(f"{sum(size > 2**16 for size in sent)}, {sum(sent) / MIB:.0f} MiB")
+    return {"table": table("Model | Order | 2 layers | 4 layers | 8 layers", rows)}
+
+
+SUITES = {
+    "balance": Suite("", lambda options: [Job(("balance",), balance, (options.folder,))]),
+    "exchanges": Suite("", lambda options: [Job(("exchanges",), exchanges, ranks=2)]),
+}

@@ -1,26 +1,20 @@
 """Times a training epoch on one GPU beside PyG, at the sizes of real graphs, within 5 minutes.
 
 The graphs are generated on the device. The systems of a row take turns, and each trial has a new
-model and its own copy of the graph, so that its memory includes preparing that graph.
+model and its own copy of the graph, so that its memory includes preparing that graph. All
+trials share one process, as starting CUDA for each would take longer than they do.
 """
 
-import argparse
-import gc
 import re
 import statistics
-import sys
-import time
-import warnings
 from itertools import groupby
 from typing import NamedTuple
 
 import torch
 
 from cases import CSR, EDGE_INDEX, OURS, Case
-from report import MIB, table
-from run import machine
+from harness import MIB, Job, Meter, Suite, table
 from systems import SYSTEMS
-from trial import Meter
 from workloads import FULL_SHAPES, generate
 
 WARM = 6  # Epochs that do not count. A large graph gets its order of rows in the fifth.
@@ -55,10 +49,9 @@ class Result(NamedTuple):
     loss: float  # After one step, so it depends on the gradients too.
 
 
-def trial(case, hidden, graph, seconds, profiles=False):
+def trial(case, hidden, graph, seconds, profiles):
     system = SYSTEMS[case.system](case)
     inputs = system.take({**graph, "edge_index": graph["edge_index"].clone()})
-    gc.collect()
     meter = Meter(case.device)
     torch.manual_seed(0)
     features, _, classes = FULL_SHAPES[case.shape].widths
@@ -76,9 +69,10 @@ def trial(case, hidden, graph, seconds, profiles=False):
     times = []
     while len(times) < 3 or sum(times) < seconds:
         times.append(epoch()[0])
-    if profiles:
-        print(f"\n{case.model}, {case.shape}, {case.label}\n\n{profile(epoch)}", flush=True)
-    return Result(statistics.median(times), meter.peak() - meter.before, losses[1])
+    added = meter.added()
+    if profiles is not None:
+        profiles.append(f"{case.title}, {case.shape}, {case.label}\n\n{profile(epoch)}")
+    return Result(statistics.median(times), added, losses[1])
 
 
 def profile(epoch):
@@ -92,50 +86,38 @@ def profile(epoch):
     return table("Kernel | Launches | ms", [(*line[:2], f"{line[2]:.2f}") for line in lines])
 
 
-def measure(row, graph, args):
-    cases = [row.case._replace(device=args.device, **change) for change in [{}, *row.others]]
+def in_turns(row, graph, device, rounds, seconds, profiles):
+    cases = [row.case._replace(device=device, **change) for change in [{}, *row.others]]
     found = {case: [] for case in cases}
-    for turn in range(args.rounds):
+    for turn in range(rounds):
         for case in cases:
-            profiles = args.profile and case.system == OURS and turn == args.rounds - 1
-            found[case].append(trial(case, row.hidden, graph, args.seconds, profiles))
+            kept = profiles if case.system == OURS and turn == rounds - 1 else None
+            found[case].append(trial(case, row.hidden, graph, seconds, kept))
     for case, results in found.items():
         times = sorted(1e3 * result.epoch for result in results)
         yield [
-            *(f"{case.model}, {row.hidden}", case.shape, case.label),
+            *(f"{case.title}, width {row.hidden}", case.shape, case.label),
             *(f"{statistics.median(times):.4g}", f"{times[0]:.4g} to {times[-1]:.4g}"),
             f"{max(result.added for result in results) / MIB:,.0f}",
             "" if case.dropout else f"{results[0].loss:.6f}",
         ]
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    add = parser.add_argument
-    add("--only", default="", help="a regular expression for 'model shape'")
-    add("--rounds", type=int, default=3, help="trials of each system")
-    add("--seconds", type=float, default=0.5, help="least time that a trial's epochs take")
-    add("--profile", action="store_true", help="also list the kernels that take longest")
-    add("--device", choices=["cuda", "cpu"], default="cuda", help="a CPU is for trying the script")
-    args = parser.parse_args()
-    if args.device == "cuda" and not torch.cuda.is_available():
-        parser.error("this needs a GPU and a CUDA build of torch")
-    warnings.filterwarnings("ignore", "Sparse")
-
-    start, lines = time.monotonic(), []
-    chosen = [row for row in rows() if re.search(args.only, f"{row.case.model} {row.case.shape}")]
+def measure(only, device, rounds, seconds, has_profiles):
+    lines, profiles = [], [] if has_profiles else None
+    chosen = [row for row in rows() if re.search(only, f"{row.case.model} {row.case.shape}")]
     for shape, of_shape in groupby(chosen, lambda row: row.case.shape):
-        graph = generate(FULL_SHAPES[shape], args.device)
-        degree = int(graph["edge_index"][0].bincount().max())
-        print(f"{shape}: {graph['edge_index'].size(1):,} edges, largest degree {degree:,}")
+        graph = generate(FULL_SHAPES[shape], device)
         for row in of_shape:
-            for line in measure(row, graph, args):
-                print(f"{time.monotonic() - start:4.0f} s:", *line, file=sys.stderr, flush=True)
-                lines.append(line)
-    print("\n" + "; ".join(f"{key}: {value}" for key, value in machine(args.device).items()))
-    head = "Model, width | Shape | System | Epoch, ms | Spread | Memory added, MiB | Loss"
-    print("\n" + table(head, lines))
+            lines += in_turns(row, graph, device, rounds, seconds, profiles)
+    head = "Model | Shape | System | Milliseconds | Range | Memory added, MiB | Loss"
+    return {"table": "\n".join([table(head, lines), *(profiles or ())])}
 
 
-if __name__ == "__main__":
-    main()
+def jobs(options):
+    arguments = (options.device or "cuda", options.rounds, options.seconds / 4, options.profile)
+    names = tuple(f"{row.case.model} {row.case.shape}," for row in rows())
+    yield Job(names, measure, (options.only, *arguments))
+
+
+SUITES = {"gpu": Suite("", jobs, is_default=torch.cuda.is_available())}

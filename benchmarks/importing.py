@@ -1,19 +1,17 @@
-"""Time and peak resident memory of `convert` on tables, beside pandas. Needs Linux.
+"""The time and memory of `convert` on tables, beside pandas."""
 
-python benchmarks/importing.py
-"""
-
-import argparse
-import re
-import subprocess
-import sys
-import tempfile
-import time
+from functools import partial
 from pathlib import Path
 
 import numpy as np
+import torch
+from torch_geometric.data import Data
 
-MIB = 1 << 20
+import pyg_neutron as pn
+
+from harness import Job, Meter, Suite
+
+BUDGET = "128MiB"
 CASES = {  # The format; the nodes, features and edges; and the options.
     "CSV, sparse integer ids": ("integer.csv", (400_000, 64, 12_000_000), {}),
     "The same, a tenth": ("integer.csv", (40_000, 64, 1_200_000), {}),
@@ -39,6 +37,8 @@ def files_of(case, folder):
 
 
 def generate(case, folder):
+    if files_of(case, folder)[1].exists():
+        return
     import pyarrow as pa
     import pyarrow.csv
     import pyarrow.parquet
@@ -60,8 +60,6 @@ def generate(case, folder):
 def with_pandas(edges, nodes, path):
     """The usual way: read everything, map the ids, and save a `Data`. It does not sort."""
     import pandas as pd
-    import torch
-    from torch_geometric.data import Data
 
     nodes, edges = pd.read_csv(nodes, index_col="id"), pd.read_csv(edges)
     ends = np.stack([nodes.index.get_indexer(edges[end]) for end in edges])
@@ -69,51 +67,21 @@ def with_pandas(edges, nodes, path):
     torch.save(Data(x=x, y=y, edge_index=torch.from_numpy(ends)), path)
 
 
-def measure(case, folder, budget):
-    """In a process of its own. Loading Arrow and the kernels counts as part of the conversion."""
-    import pyg_neutron as pn
-
-    (edges, nodes), options = files_of(case, folder), CASES[case][2]
-    Path("/proc/self/clear_refs").write_text("5")
-    before, start = resident("VmRSS"), time.perf_counter()
+def measure(case, folder):
+    """Loading Arrow and the kernels counts as part of the conversion."""
+    (edges, nodes), options, meter = files_of(case, Path(folder)), CASES[case][2], Meter()
+    start, path = meter.now(), Path(folder, "converted")
     if options is None:
-        with_pandas(edges, nodes, folder / "graph.pt")
+        with_pandas(edges, nodes, path.with_suffix(".pt"))
     else:
-        pn.convert(edges, folder / "graph", features=nodes, memory_budget=budget, **options)
-    print(time.perf_counter() - start, resident("VmHWM") - before)
+        pn.convert(edges, path, features=nodes, memory_budget=BUDGET, **options)
+    return {"seconds": meter.now() - start, "added": meter.added()}
 
 
-def resident(key):
-    return 1024 * int(re.search(rf"{key}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
+def jobs(options):
+    for case, (_, sizes, _) in CASES.items():
+        cells = (case, *(f"{count:,}" for count in sizes))
+        yield Job(cells, measure, (case, options.folder), partial(generate, case, options.folder))
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("--budget", default="128MiB")
-    parser.add_argument("--trials", type=int, default=3)
-    parser.add_argument("--only", default="", help="a pattern for the cases")
-    parser.add_argument("--folder", type=Path, help="keeps the generated files for the next run")
-    parser.add_argument("--case", help=argparse.SUPPRESS)
-    args = parser.parse_args()
-    if args.case:
-        return measure(args.case, args.folder, args.budget)
-    with tempfile.TemporaryDirectory() as temporary:
-        folder = args.folder or Path(temporary)
-        folder.mkdir(parents=True, exist_ok=True)
-        found = {case: [] for case in CASES if re.search(args.only, case)}
-        for case in found:
-            if not files_of(case, folder)[1].exists():
-                generate(case, folder)
-        for case in list(found) * args.trials:
-            options = [f"--case={case}", f"--folder={folder}", f"--budget={args.budget}"]
-            printed = subprocess.check_output([sys.executable, "-Wignore", __file__, *options])
-            found[case].append([float(word) for word in printed.split()])
-        print("| Tables | Files | Memory added | Time |\n|---|---|---|---|")
-        for case, trials in found.items():
-            size = sum(path.stat().st_size for path in files_of(case, folder))
-            seconds, peak = np.median(trials, 0)[0], np.max(trials, 0)[1]
-            print(f"| {case} | {size // MIB} MiB | {peak / MIB:.0f} MiB | {seconds:.1f} s |")
-
-
-if __name__ == "__main__":
-    main()
+SUITES = {"conversion": Suite("Tables | Nodes | Features | Edges", jobs)}

@@ -3,11 +3,9 @@
 The rate is set so that a P task's exchange takes as long as the task does without a limit.
 """
 
-import json
 import os
 import statistics
 import subprocess
-import sys
 import time
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -19,11 +17,12 @@ import pyg_neutron as pn
 
 from cases import Case
 from counts import sliced
+from harness import Job, Suite, table
 from systems import Ours
 from workloads import SHAPES, store
 
 DEVICE, ADDRESSES = "link0", ("10.0.0.1", "10.0.0.2")  # They exist only inside the namespaces.
-REPEATS = 11
+REPEATS = 7
 
 
 def shell(command):
@@ -54,8 +53,8 @@ def limit(rate):
     shell(f"tc qdisc replace dev {DEVICE} root {shaping}")
 
 
-def medians(runs, repeats=REPEATS):
-    """Each run is a rate and a function. They take turns, after one turn to warm up."""
+def in_turns(runs, repeats):
+    """Each run is a rate and a function. Gives their seconds, after one turn to warm up."""
     seconds = {name: [] for name in runs}
     for _ in range(1 + repeats):
         for name, (rate, run) in runs.items():
@@ -65,41 +64,42 @@ def medians(runs, repeats=REPEATS):
             run()
             dist.barrier()
             seconds[name].append(time.perf_counter() - start)
-    return {name: statistics.median(found[1:]) for name, found in seconds.items()}
+    return {name: found[1:] for name, found in seconds.items()}
 
 
-def overlap(data, width):
+def measure(folder, shape):
+    data, width = Ours(Case("GCN", shape)).place(store(shape, folder)), SHAPES[shape].widths[1]
     x = torch.randn_like(data.x[:, :1].expand(-1, width))
 
     def task(**settings):
         return partial(pn.ChunkedPropagator(**settings), x, data.edge_index)
 
-    sent = sliced(len(x), 0, width, 2)["sent"][0]
-    rate = torch.tensor(sent / medians({"free": (None, task(overlap=False))}, 5)["free"])
+    free = statistics.median(in_turns({"": (None, task(overlap=False))}, 5)[""])
+    rate = torch.tensor(sliced(len(x), 0, width, 2)["sent"][0] / free)
     dist.broadcast(rate, 0)
-    runs = {
-        "free": (None, task(overlap=False)),
-        "one chunk": (float(rate), task(num_chunks=1)),
-        "serial": (float(rate), task(overlap=False)),
-        "overlap": (float(rate), task()),
-        "bfloat16": (float(rate), task(exchange_dtype=torch.bfloat16)),
+    rate = float(rate)
+    tasks = {
+        "A P task, `overlap=False`, with no limit": (None, task(overlap=False)),
+        "A P task, `overlap=False`": (rate, task(overlap=False)),
+        "A P task": (rate, task()),
+        "A P task, `exchange_dtype=torch.bfloat16`": (rate, task(exchange_dtype=torch.bfloat16)),
     }
-    return {"rate": float(rate), "sent": sent, "width": width, "task": medians(runs)}
-
-
-def decoupling(data, shape, rate):
-    """A training step of a 4-layer GCN."""
-    (features, hidden, classes), runs = SHAPES[shape].widths, {}
+    found, steps = in_turns(tasks, REPEATS), {}
     for name in ("GCN", "decoupled GCN"):
-        system = Ours(Case(name, shape))
-        model, graph = system.setup(data, [features, *[hidden] * 3, classes])
-        runs[name] = (rate, partial(system.step, model, graph, data))
-    return medians(runs, 2)
+        system = Ours(Case(name, shape, depth=4))
+        model, graph = system.setup(data, system.case.widths(SHAPES))
+        steps[f"A step of a 4-layer {name}"] = (rate, partial(system.step, model, graph, data))
+    rows = [
+        [name, f"{statistics.median(times):.3g}", f"{min(times):.3g} to {max(times):.3g}"]
+        for name, times in (found | in_turns(steps, 3)).items()
+    ]
+    return {"table": table(f"At {rate * 8e-9:.1f} Gbit/s | Seconds | Range", rows)}
 
 
-if __name__ == "__main__":
-    folder, shape = json.loads(sys.argv[1])
-    data = Ours(Case("GCN", shape)).place(store(shape, folder))
-    found = overlap(data, SHAPES[shape].widths[1])
-    found |= {"shape": shape, "step": decoupling(data, shape, found["rate"])}
-    print(json.dumps({"result": found}))
+def jobs(options):
+    shape = options.shape or "products-like"
+    prepare = partial(store, shape, options.folder)
+    yield Job(("link",), measure, (options.folder, shape), prepare, 2, hosts=namespaces)
+
+
+SUITES = {"link": Suite("", jobs, is_default=os.geteuid() == 0)}

@@ -1,38 +1,34 @@
 """A graph of papers100M's shape: pruning beside sampling, and every strategy under a budget.
 
-Each trial is a process of its own, or one for each rank. Linux only. At a fiftieth, the files take
-8 GiB, and the cases without a budget 16 GiB of memory.
+At a fiftieth, the files take 8 GiB, and the cases without a budget 16 GiB of memory.
 """
 
-import argparse
-import json
 import statistics
-import sys
-import tempfile
 import time
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
 import torch
 import torch.nn.functional as F
-import torch_geometric.nn as pyg
 from torch import nn
 
 import pyg_neutron as pn
 
-from large import epochs, with_peak
-from run import CORES, environment, spawn
-from systems import import_dgl
+from budgets import model_of, trained
+from harness import Job, Meter, Suite
+from systems import RATES, import_dgl
 
 NODES, CITATIONS, WIDTHS, TOPICS = 111_000_000, 14.4, (128, 128, 172), 91  # A topic is 1.1%.
-LAYERS = {"GCN": pyg.GCNConv, "SAGE": pyg.SAGEConv, "GATv2": pyg.GATv2Conv}
-LABELS = ("topic", "anywhere")
-RATES = {"dense": 1e11, "memory": 1e10, "exchange": 1e9}  # A named strategy needs no probe.
+EPOCHS = 5  # Timed ones, in a quick case.
 
 
 def write_graph(folder, nodes):
     """Papers cite earlier ones: older ones more often, and 4 in 5 within their own topic."""
+    if (folder / "graph").exists():
+        return
+    folder.mkdir(exist_ok=True)
     torch.manual_seed(0)
     names, count = torch.randperm(nodes, dtype=torch.int32), int(CITATIONS * nodes)
     index = np.lib.format.open_memmap(folder / "edges.npy", "w+", np.int32, (2 * count, 2))
@@ -52,30 +48,21 @@ def write_graph(folder, nodes):
     (folder / "features.npy").unlink()
 
 
-def model_of(kind, depth=2):
-    torch.manual_seed(0)
-    widths, layers = [*WIDTHS[:1], *WIDTHS[1:2] * (depth - 1), WIDTHS[-1]], []
-    for before, after in pairwise(widths):
-        layers += [LAYERS[kind](before, after), nn.ReLU()]
-    return pn.parallelize(pn.DecoupledSequential(*layers[:-1], reorder=False))
-
-
-def few_labels(folder, labels, kind, depth, budget, prunes, count):
+def few_labels(folder, labels, prunes):
+    meter, budget = Meter(), "1GiB" if prunes else None
     data = pn.FeatureSlicedData.load(Path(folder, "graph"), memory_budget=budget)
-    index, start = torch.load(Path(folder, "labelled.pt"))[labels], time.perf_counter()
+    index, start = torch.load(Path(folder, "labelled.pt"))[labels], meter.now()
     if prunes:
-        data, index = data.receptive_field(index, depth)
-    model = model_of(kind, depth)
-    _, (loss,) = epochs(model, data, index, 1)
-    gradient = torch.cat([p.grad.flatten() for p in model.parameters()]).tolist()
-    first = time.perf_counter() - start
-    seconds = statistics.median(epochs(model, data, index, count)[0])
-    return {"seconds": seconds, "first": first, "loss": loss, "gradient": gradient}
+        data, index = data.receptive_field(index, 2)
+    taken = meter.now() - start
+    found = trained(model_of("GCN", WIDTHS), data, index, EPOCHS if prunes else 1)
+    return found | {"first": taken + found["first"], "added": meter.added()}
 
 
-def sampling(folder, labels, count):
+def sampling(folder, labels):
     """DGL's sampler and layers, with all in memory. Worker processes are slower on few cores."""
-    dgl, data = import_dgl(), pn.FeatureSlicedData.load(Path(folder, "graph"))
+    dgl, meter = import_dgl(), Meter()
+    data = pn.FeatureSlicedData.load(Path(folder, "graph"))
     source, target = torch.from_numpy(np.load(Path(folder, "edges.npy"))).long().t()
     graph = dgl.graph((source, target), num_nodes=data.num_nodes).formats("csc")
     x, y, index = data.x.full(), data.y.full(), torch.load(Path(folder, "labelled.pt"))[labels]
@@ -84,7 +71,7 @@ def sampling(folder, labels, count):
     )
     sampler = dgl.dataloading.NeighborSampler([10, 15])  # The last is that of the seeds.
     optimizer, seconds = torch.optim.Adam(convs.parameters(), lr=0.01), []
-    for _ in range(1 + count):
+    for _ in range(1 + EPOCHS):
         start = time.perf_counter()
         for batch in index[torch.randperm(len(index))].split(1024):
             sources, _, blocks = sampler.sample(graph, batch)
@@ -93,143 +80,54 @@ def sampling(folder, labels, count):
             F.cross_entropy(convs[1](blocks[1], hidden), y[batch]).backward()
             optimizer.step()
         seconds.append(time.perf_counter() - start)
-    return {"seconds": statistics.median(seconds[1:]), "first": seconds[0]}
+    return {"seconds": statistics.median(seconds[1:]), "first": seconds[0], "added": meter.added()}
 
 
-def all_labels(folder, strategy, budget, count, predicts):
-    data, model = (
-        pn.FeatureSlicedData.load(Path(folder, "graph"), memory_budget=budget),
-        model_of("GCN"),
-    )
+def all_labels(folder, strategy, budget):
+    """Under a budget, it also writes every node's prediction."""
+    meter, model = Meter(), model_of("GCN", WIDTHS)
+    data = pn.FeatureSlicedData.load(Path(folder, "graph"), memory_budget=budget)
     if strategy != "tensor":
         data = pn.make_plan(model, data, strategy=strategy, hardware=RATES).place(data)
-    seconds, losses = epochs(model, data, torch.ones(data.num_nodes, dtype=torch.bool), 1 + count)
-    if predicts:
+    found = trained(model, data, torch.ones(data.num_nodes, dtype=torch.bool), 1)
+    if budget is not None:
         with torch.no_grad():
             out = model(data.x, data.edge_index)
             columns = {"prediction": out.argmax(1), "probability": out.softmax(1).amax(1)}
             data.write_table(Path(folder, "predictions.parquet"), **columns)
-    return {"seconds": statistics.median(seconds[1:]), "first": seconds[0], "losses": losses}
+    return found | {"added": meter.added()}
 
 
-def run_trial(name, *args):
-    print(json.dumps({"result": with_peak(globals()[name], *args)}))
-
-
-def alternate(cases, rounds):
-    """Each case is a label, its ranks, a function and its arguments. Gives the last results."""
-    found = {label: [] for label, *_ in cases}
-    for _ in range(rounds):
-        for label, ranks, function, *args in cases:
-            env = environment(max(1, CORES // ranks))
-            results = spawn(Path(__file__).name, [function.__name__, *args], env, [()] * ranks)
-            if isinstance(results, str):
-                sys.exit(f"{label}: {results}")
-            found[label].append(results[0] | {"MiB": max(rank["MiB"] for rank in results)})
-    for label, trials in found.items():
-        times = sorted(trial["seconds"] for trial in trials)
-        first, peak = statistics.median(t["first"] for t in trials), max(t["MiB"] for t in trials)
-        epoch = f"{statistics.median(times):7.2f} s ({times[0]:.2f} to {times[-1]:.2f})"
-        print(f"{label:<44}{epoch}, first {first:.0f} s, {peak} MiB")
-    sys.stdout.flush()
-    return [trials[-1] for trials in found.values()]
-
-
-def compare_pruning(folder, labels, kind, depth, budget, options, rounds, others=()):
-    name, model = f"{kind} x {depth}, {labels}", (folder, labels, kind, depth)
-    whole, pruned, *_ = alternate(
-        [
-            (f"{name}, whole graph", 1, few_labels, *model, None, False, 1),
-            (
-                f"{name}, pruned, budget {budget}",
-                1,
-                few_labels,
-                *model,
-                budget,
-                True,
-                options.epochs,
-            ),
-            *others,
-        ],
-        rounds,
-    )
-    ours, theirs = (torch.tensor(result["gradient"]) for result in (pruned, whole))
-    loss, gradient = abs(pruned["loss"] / whole["loss"] - 1), (ours - theirs).norm() / theirs.norm()
-    print(f"  The loss differs by {loss:.0e}, and the gradient by {gradient:.0e}", flush=True)
+def graph_of(options, share):
+    nodes = int(NODES / share * options.scale)
+    folder = options.folder / f"papers-{nodes}"
+    return folder, partial(write_graph, folder, nodes)
 
 
 def pruning(options):
-    folder = prepared(options, 50)
-    for labels in LABELS:
-        peer = (f"DGL's sampling, {labels}", 1, sampling, folder, labels, options.epochs)
-        compare_pruning(folder, labels, "GCN", 2, "1GiB", options, options.rounds, [peer])
+    folder, prepare = graph_of(options, 50)
+    for labels in ("topic", "anywhere"):
+        for name, prunes in (("The whole graph", False), ("Pruned, under 1 GiB", True)):
+            yield Job((labels, name), few_labels, (folder, labels, prunes), prepare, same=labels)
+        yield Job((labels, "DGL's sampling"), sampling, (folder, labels), prepare)
 
 
-def models(options):
-    for kind, depth, budget in (("GCN", 3, "1GiB"), ("SAGE", 2, "1GiB"), ("GATv2", 2, None)):
-        compare_pruning(prepared(options, 50), "anywhere", kind, depth, budget, options, 1)
-
-
-def strategies(options):
-    folder = prepared(options, 50)
-    for strategy in ("tensor", "rows", "task"):
-        cases = [
-            (
-                f"{strategy}, 2 ranks, budget {budget}",
-                2,
-                all_labels,
-                folder,
-                strategy,
-                budget,
-                1,
-                bool(budget),
-            )
-            for budget in (None, "512MiB")
-        ]
-        whole, ours = alternate(cases, options.rounds)
-        error = max(abs(a / b - 1) for a, b in zip(ours["losses"], whole["losses"], strict=True))
-        print(f"  The losses differ by {error:.0e}", flush=True)
+def streaming(options):
+    folder, prepare = graph_of(options, 50)
+    limited = [(strategy, "512MiB") for strategy in ("tensor", "rows", "task")]
+    for strategy, budget in [("tensor", None), *limited]:
+        arguments = (folder, strategy, budget)
+        yield Job((strategy, budget or "None"), all_labels, arguments, prepare, 2, same="all")
 
 
 def scaling(options):
-    cases = [
-        (
-            f"1/{share}, budget 256MiB",
-            1,
-            all_labels,
-            prepared(options, share),
-            "tensor",
-            "256MiB",
-            1,
-            False,
-        )
-        for share in (500, 50)
-    ]
-    alternate(cases, options.rounds)
+    for share in (500, 50):
+        folder, prepare = graph_of(options, share)
+        yield Job((f"1/{share}",), all_labels, (folder, "tensor", "256MiB"), prepare)
 
 
-def prepared(options, share):
-    folder = options.folder / f"papers-{share}-{options.scale}"
-    if not (folder / "graph").exists():
-        folder.mkdir(exist_ok=True)
-        write_graph(folder, int(NODES / share * options.scale))
-    return str(folder)
-
-
-PARTS = {part.__name__: part for part in (pruning, models, strategies, scaling)}
-
-if __name__ == "__main__":
-    if sys.argv[1:] and sys.argv[1].startswith("["):
-        sys.exit(run_trial(*json.loads(sys.argv[1])))
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", help=f"of {', '.join(PARTS)}; by default all")
-    parser.add_argument("--folder", type=Path, help="keeps the files for the next run")
-    parser.add_argument("--rounds", type=int, default=3, help="alternating trials of each case")
-    parser.add_argument("--epochs", type=int, default=5, help="timed ones, in a quick case")
-    parser.add_argument("--scale", type=float, default=1.0, help="of the nodes and edges")
-    options = parser.parse_args()
-    with tempfile.TemporaryDirectory() as temporary:
-        options.folder = options.folder or Path(temporary)
-        options.folder.mkdir(exist_ok=True)
-        for part in options.parts or PARTS:
-            PARTS[part](options)
+SUITES = {
+    "pruning": Suite("Labelled nodes | Training", pruning),
+    "streaming": Suite("Strategy | Budget", streaming),
+    "scaling": Suite("Share of papers100M", scaling, is_default=False),
+}

@@ -1,8 +1,6 @@
 """Each system at its best settings. `setup` returns the model and its graph argument."""
 
-import gc
 import os
-from types import FunctionType, ModuleType
 
 import torch
 import torch.nn.functional as F
@@ -20,11 +18,12 @@ from torch_geometric.nn import (
 from torch_geometric.nn.conv.gcn_conv import gcn_norm
 from torch_geometric.utils import to_torch_csr_tensor
 
-from cases import COMPILED, CSR, EDGE_INDEX, FLOOR, METIS, OURS
+from cases import COMPILED, CSR, EDGE_INDEX, METIS, OURS
 from workloads import SHAPES, Kernelised, MeshGraphNet, Stack, mlp, partition
 
 HEADS = 4  # They share the hidden width. The last layer has one.
 SCORED = 400_000  # The pairs that GAE scores in a step. Half of them are edges.
+RATES = {"dense": 1e11, "memory": 1e10, "exchange": 1e9}  # A named strategy needs no probe.
 NORMS = {None: None, "batch": torch.nn.BatchNorm1d, "layer": torch.nn.LayerNorm}
 
 
@@ -94,48 +93,41 @@ class Ours(System):
     def place(self, path):
         """Edges are divided here, so that counts for neither time nor memory."""
         case, data = self.case, Data(**torch.load(path))
-        if case.strategy == "auto":
-            features, hidden, classes = SHAPES[case.shape].widths
-            model = pyg_model(case, [features, *[hidden] * (case.depth - 1), classes])
-            plan = self.pn.make_plan(model, data)
+        if case.strategy in ("auto", "task", "hybrid"):
+            options = {"pipeline": case.pipeline, "transform_ranks": case.ranks - 1}
+            options = (
+                {} if case.strategy == "auto" else options | {"hardware": RATES, "num_chunks": 4}
+            )
+            model = self.model(case.widths(SHAPES))
+            plan = self.pn.make_plan(model, data, strategy=case.strategy, **options)
             self.chosen = plan.strategy
             return plan.place(data).to(case.device)
         if case.strategy == "tensor":
             return self.take(data.to_dict())
-        owners = partition(path, case.ranks)[0] if case.strategy == METIS else None
+        owners = partition(path, case.ranks) if case.strategy == METIS else None
         options = {"divide_edges": True, "partition": owners, "device": case.device}
         return self.pn.FeatureSlicedData.from_data(data, **options)
 
     def take(self, inputs):
         return self.pn.FeatureSlicedData.from_data(Data(**inputs), device=self.case.device)
 
+    def model(self, widths):
+        """Only a chain can be decoupled, or have a pipeline."""
+        case, model = self.case, pyg_model(self.case, widths)
+        is_decoupled = case.model == "decoupled GCN"
+        if not is_decoupled and case.strategy not in ("task", "hybrid"):
+            return model
+        chain = [module for layer in model.layers for module in (layer, torch.nn.ReLU())]
+        return self.pn.DecoupledSequential(
+            *chain[:-1], reorder=is_decoupled, recompute=case.recompute
+        )
+
     def setup(self, inputs, widths):
-        model = self.pn.parallelize(pyg_model(self.case, widths))
-        options = {"reuse": self.case.reuse}
-        options |= {} if self.case.backend == "auto" else {"backend": self.case.backend}
+        model = self.pn.parallelize(self.model(widths))
+        options = {"reuse": self.case.reuse, "backend": self.case.backend}
         for layer in (module for module in model.modules() if hasattr(module, "propagator")):
-            layer.propagator = self.pn.ChunkedPropagator(self.case.chunks, **options)
-        if self.case.model == "decoupled GCN":
-            chain = [module for layer in model.layers for module in (layer, torch.nn.ReLU())]
-            model = self.pn.DecoupledSequential(*chain[:-1], recompute=self.case.recompute)
+            layer.propagator = self.pn.ChunkedPropagator(**options)
         return model, inputs["edge_index"]
-
-    def graph_bytes(self, inputs):
-        """The size of the arrays that were prepared from the graph."""
-        from pyg_neutron.engine.divided import DividedGraph
-        from pyg_neutron.graph import read_edges
-
-        graph, size = inputs["edge_index"], (len(inputs["x"]),) * 2
-        is_divided = isinstance(graph, DividedGraph)
-        waiting = [graph.stored if is_divided else read_edges(graph, None, size).topology]
-        seen, sizes = set(), {}
-        while waiting:
-            if torch.is_tensor(x := waiting.pop()):
-                sizes[x.untyped_storage().data_ptr()] = x.untyped_storage().nbytes()
-            elif id(x) not in seen and not isinstance(x, type | ModuleType):
-                seen.add(id(x))
-                waiting += (x.__closure__ or ()) if type(x) is FunctionType else gc.get_referents(x)
-        return sum(sizes.values())
 
 
 class EdgeIndex(System):
@@ -199,19 +191,10 @@ class DGL(System):
         return stack(self.case, layer, widths, lambda layer, x, g: layer(g, x).flatten(1)), graph
 
 
-class Dense(System):
-    def setup(self, inputs, widths):
-        def layer(a, b, last):
-            return torch.nn.Linear(a, b)
-
-        return stack(self.case, layer, widths, lambda layer, x, graph: layer(x)), None
-
-
 SYSTEMS = {
     OURS: Ours,
     EDGE_INDEX: EdgeIndex,
     COMPILED: Compiled,
     CSR: Normalised,
     "DGL": DGL,
-    FLOOR: Dense,
 }

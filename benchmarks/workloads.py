@@ -2,7 +2,6 @@
 
 import math
 import os
-import time
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -112,15 +111,14 @@ def store(name, folder):
 
 
 def partition(path, parts):
-    """METIS's part for each node of a stored graph, and the seconds it took. Made once."""
+    """METIS's part for each node of a stored graph. It is made once."""
     found = f"{path}.metis{parts}"
     if not os.path.exists(found):
         from torch_geometric.data import Data
 
         from pyg_neutron.data.partitions import by_metis
 
-        data, start = Data(**torch.load(path, mmap=True)), time.process_time()
-        torch.save((by_metis(data, parts)[None], time.process_time() - start), found)
+        torch.save(by_metis(Data(**torch.load(path, mmap=True)), parts)[None], found)
     return torch.load(found)
 
 

@@ -68,17 +68,15 @@ def test_gcn_on_cora(tmp_path):
     assert last_percentage(output) >= 81
 
 
-def test_the_gpu_benchmark_gives_pyg_s_loss():
-    options = ["--only=GATv2 Cora", "--rounds=1", "--seconds=0"]
-    output = run("benchmarks/gpu.py", *options, *["--device=cpu"] * (not torch.cuda.is_available()))
+def test_the_gpu_benchmark_gives_pyg_s_loss(tmp_path):
+    options = ["--suites=gpu", "--only=GATv2 Cora", "--rounds=1", "--seconds=0", f"--output={tmp_path}"]
+    output = run("benchmarks/run.py", *options, *["--device=cpu"] * (not torch.cuda.is_available()))
     ours, theirs = map(float, re.findall(r"([\d.]+) \|$", output, re.M))
     assert ours == pytest.approx(theirs, rel=1e-5)
 
 
 def test_the_benchmark_writes_its_results(tmp_path):
-    only = "--only=one chunk"
-    options = ["--shape=tiny", "--rounds=1", "--seconds=0", only, f"--output={tmp_path}"]
-    assert "one chunk" in run("benchmarks/run.py", *options)
-    (trial,) = json.loads((tmp_path / "results.json").read_text())["trials"]
-    assert len(trial["ranks"]) == 2
-    assert all(min(r["epochs"]) > 0 and r["added"] > r["graph"] > 0 for r in trial["ranks"])
+    options = ["--suites=ranks", "--only=no pipeline", "--shape=tiny", "--rounds=1", "--seconds=0"]
+    assert "no pipeline" in run("benchmarks/run.py", *options, f"--output={tmp_path}")
+    ((ranks,),) = json.loads((tmp_path / "results.json").read_text())["ranks"].values()
+    assert len(ranks) == 2 and all(rank["seconds"] > 0 and rank["added"] > 0 for rank in ranks)

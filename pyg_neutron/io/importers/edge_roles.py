@@ -62,7 +62,7 @@ class EdgeColumns(Columns):
         self.roles |= {"source": ends[:1], "target": ends[1:]}
 
     def _named_ends(self, free: list[int]) -> list[int]:
-        """`src_node` and `dst_node` say so wherever they stand. `from_city` and `to_city` do not."""
+        """`src_node` and `dst_node` say so wherever they stand, unlike `from_city`."""
         sided = [
             at
             for at in free
