@@ -221,6 +221,31 @@ def _collectives():
         setattr(dist, name, lambda x, *args, run=run, **kwargs: run(on_host(x), *args, **kwargs))
 
 
+def pretend_gpus(uuids):
+    """Makes torch report these GPUs, and take "nccl" for a backend. gloo still does the work.
+
+    The result's `put(index)` stands for a tensor that is moved to that GPU.
+    """
+    gpus = SimpleNamespace(current=0, started=False, filled=set(), backend=None)
+    gpus.put = lambda index: vars(gpus).update(started=True, filled={*gpus.filled, index})
+    torch.cuda.device_count = lambda: len(uuids)
+    torch.cuda.is_initialized = lambda: gpus.started
+    torch.cuda.current_device = lambda: gpus.current
+    torch.cuda.set_device = lambda index: vars(gpus).update(started=True, current=index)
+    torch.cuda.memory_allocated = lambda index: 512 * (index in gpus.filled)
+    torch.cuda.get_device_properties = lambda index: SimpleNamespace(uuid=uuids[index])
+    torch.cuda.synchronize = lambda: None
+    start = dist.init_process_group
+
+    def init_process_group(backend, **options):
+        gpus.backend = {"nccl": "cuda:nccl", "gloo": "cpu:gloo,cuda:gloo"}.get(backend, backend)
+        start("gloo", **options)
+
+    dist.init_process_group, dist.is_nccl_available = init_process_group, lambda: True
+    dist.get_backend_config = lambda group=None: gpus.backend
+    return gpus
+
+
 @cache
 def install():
     """Returns the device."""

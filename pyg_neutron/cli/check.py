@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import os
 import platform
 import statistics
 import tempfile
@@ -20,7 +19,8 @@ from ..data import FeatureSlicedData
 from ..data.generators import communities
 from ..distributed import Group
 from ..distributed.agreement import Agreement
-from ..distributed.group import current_gpu
+from ..distributed.gpus import current_gpu
+from ..distributed.joining import place_in_job
 from ..engine import ChunkedPropagator
 from ..kernels.cuda import compiler
 from .models import number
@@ -51,7 +51,7 @@ def run(args: argparse.Namespace) -> int:
         raise ValueError(
             f"No check has '{args.only}' in its name. Leave out --only to see them all"
         )
-    is_started = "RANK" in os.environ or dist.is_initialized()
+    is_started = dist.is_initialized() or place_in_job() is not None
     if args.nccl and (kind != "cuda" or args.ranks == 1 or is_started):
         raise ValueError("--nccl needs a GPU and starts 2 ranks or more itself, without torchrun")
     if is_started:

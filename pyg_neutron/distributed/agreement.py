@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import nullcontext
 from types import TracebackType
 from typing import Any
 
@@ -12,8 +13,12 @@ from ..kernels.digest import digests
 from .forecast import hash_of
 from .group import Group
 from .ledger import OPERATION, Facts
+from .waiting import patiently
 
 __all__ = ["Agreement", "close_on_all_ranks", "hash_of"]
+
+# In or before the blocks of these names, one rank may download, convert or write for hours.
+PATIENT = {"convert", "from_data", "load", "partition", "predict", "save", "train", "write_table"}
 
 
 class Agreement:
@@ -24,6 +29,8 @@ class Agreement:
 
     With `defer`, a rank that has not failed goes on at once, and such an error comes at its next
     handshake. That is for the path of a training step, and leaves nothing to `compare`.
+
+    At the end of a block whose name is in `PATIENT`, ranks wait beyond the group's timeout.
     """
 
     def __init__(self, group: Group, name: str, defer: bool = False) -> None:
@@ -52,7 +59,8 @@ class Agreement:
         self.group.ledger.note(self.facts)
         if error is not None or not self.defer:
             rows = [[hash_of(self.compared)]] * self.group.size
-            found = self.group.ledger.handshake(rows, error)
+            with patiently(self.group.handle) if self.name in PATIENT else nullcontext():
+                found = self.group.ledger.handshake(rows, error)
             self.alike = all(row == rows[0] for row in found)
 
 

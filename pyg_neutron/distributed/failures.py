@@ -1,8 +1,8 @@
-"""Explains why a collective does not end, from notes that the ranks leave in the group's store.
+"""Stops a rank that waits for one that has failed, has ended, or is in another collective.
 
-A rank notes that it has failed, has ended, or is blocked. Waiting alone never raises, because a
-slow rank looks like one that will not come. A deadlock is certain only once *every* rank is
-blocked in a collective for longer than its data can be in transit, and not all in the same one.
+Each rank leaves notes in the group's store. On a CPU, the main thread reads them while it waits,
+and raises. Under NCCL it may wait in any read of a GPU's tensor, where nothing can interrupt it,
+so a second thread reads them and ends the process.
 """
 
 from __future__ import annotations
@@ -17,39 +17,42 @@ import sys
 import threading
 import time
 import traceback
-from collections import deque
+from collections import Counter, deque
 from contextlib import suppress
 from datetime import timedelta
-from types import FrameType
-from typing import Any, NamedTuple
+from typing import NoReturn, Protocol
 
 import torch.distributed as dist
-from torch import Tensor
 
 from .. import _compat
+from .diagnosis import (
+    ADVICE,
+    Note,
+    blocking_call,
+    consequence,
+    deadlock,
+    first_failure,
+    is_consequence,
+    left_behind,
+    users_line,
+)
 
 POLL = 1.0  # Seconds between looks at the other ranks.
 BARRIER_PATIENCE = 5  # In polls. A barrier carries no data,
 PATIENCE = 30  # but another collective may be queued behind a large one.
 REMINDER = 60  # In polls: when a rank says whom it is waiting for.
-SMALL = 1 << 16  # Bytes.
+GRACE = 3  # In polls: how long the main thread has to raise before the process is ended.
 SLOWEST = 1 << 20  # Bytes for each poll, which any link is taken to carry.
+EXIT_SECONDS = 20  # How long a rank that has failed may take to exit.
 
-_ADVICE = (
-    "Every rank must run the same steps. Evaluate and save on all ranks, and put only the printing "
-    "under `if rank == 0`"
-)
 _LOST = re.compile(r"gloo.*(Connection (closed|reset) by peer|Broken pipe)", re.DOTALL)
-_BLOCKING = re.compile(r"barrier|broadcast|(all_)?(reduce|gather)|scatter|recv|send")
-_OURS = "data|distributed|engine|io|nn|planning|tensor"
-_LIBRARIES = re.compile(rf"[/\\](torch|torch_geometric|pyg_neutron[/\\]({_OURS}))\b")
+_DEPARTURES = "departures"  # Counts the last notes, so that one look tells whether there are any.
 
 
-class Note(NamedTuple):
-    state: str = ""  # "failed", "stopped" (by another), "ended", "waits" (in `wait`) or "blocked".
-    text: str = ""
-    overdue: bool = False
-    stamp: float = 0.0  # Tells a new note from an old one. Clocks are never compared.
+class Work(Protocol):
+    def wait(self, timeout: timedelta = ..., /) -> object: ...
+
+    def is_completed(self) -> bool: ...
 
 
 class Watch:
@@ -58,15 +61,24 @@ class Watch:
     def __init__(self, world: dist.ProcessGroup) -> None:
         self.world, self.rank, self.size = world, world.rank(), world.size()
         self.store = dist.PrefixStore("pyg_neutron", _compat.default_store())
-        self.over, self.abandoned = threading.Event(), False
+        self.has_left = self.has_failed = self.abandoned = self.uses_nccl = False
+        self.exchanges: Counter[tuple[int, ...]] = Counter()  # Through NCCL, by their ranks.
         self.stale: list[Note] = []
         self.stale = self.notes()  # torchrun keeps its store when it restarts the ranks.
-        self.thread = threading.Thread(target=self._sample, daemon=True)
+        self.over = threading.Event()
+        self.thread = threading.Thread(target=self._sample, name="pyg_neutron-watch", daemon=True)
         self.thread.start()
 
     def post(self, state: str, text: str = "", overdue: bool = False) -> None:
+        note = Note(state, text, overdue, time.time(), self._exchanges_by_rank())
         with suppress(RuntimeError):  # The store may have gone with its host.
-            self.store.set(str(self.rank), json.dumps(Note(state, text, overdue, time.time())))
+            self.store.set(str(self.rank), json.dumps(note))
+            if state in ("failed", "ended"):
+                self.store.add(_DEPARTURES, 1)
+
+    def _exchanges_by_rank(self) -> list[int]:
+        counts = list(self.exchanges.items())
+        return [sum(n for ranks, n in counts if rank in ranks) for rank in range(self.size)]
 
     def notes(self) -> list[Note]:
         found = [Note()] * self.size
@@ -79,117 +91,103 @@ class Watch:
 
     def leave(self, error: BaseException | None = None) -> None:
         """Posts this rank's last note."""
-        if self.over.is_set():
+        if self.has_left:
             return
+        self.has_left, self.has_failed = True, error is not None
+        if error is not None or not self.uses_nccl:  # Under NCCL, even leaving can wait for others.
+            self.close()
+        if error is not None:
+            self.post("stopped" if is_consequence(error) else "failed", _summary(error))
+        elif self.uses_nccl or not _is_store_in_rank_0():  # That rank may have left first.
+            self.post("ended")
+        if self.uses_nccl and self.rank == 0 and _is_store_in_rank_0():
+            time.sleep(2 * POLL)  # The others must read the note before the store goes.
+
+    def close(self) -> None:
         self.over.set()
         self.thread.join(POLL)
-        if error is not None:
-            has_failed.set()
-            text = "".join(traceback.format_exception_only(error)).strip()[:1000]
-            self.post("stopped" if is_consequence(error) else "failed", text)
-        elif "MASTER_PORT" not in os.environ or os.getenv("TORCHELASTIC_USE_AGENT_STORE") == "True":
-            self.post("ended")  # Otherwise rank 0 holds the store, and may have left first.
 
-    def wait(self, work: dist.Work, nbytes: int) -> None:
+    def wait(self, work: Work, nbytes: int) -> None:
         """Waits for a collective on the CPU, in which this rank moves `nbytes`."""
         seen: deque[list[Note]] = deque(maxlen=3)
         polls = 0
         while not _ends(work):
             polls += 1
             overdue = polls > BARRIER_PATIENCE + nbytes // SLOWEST
-            self.post("waits", f"pyg_neutron at {_place(sys._getframe())}", overdue)
+            self.post("waits", f"pyg_neutron at {users_line(sys._getframe())}", overdue)
             seen.append(notes := self.notes())
             idle = [
                 new != old and new.state in ("waits", "blocked")
                 for old, new in zip(seen[0], notes, strict=True)
             ]
-            error = _first_failure(notes) or (overdue and _left_behind(notes, self.rank))
-            if error := error or (all(idle) and _deadlock(notes)):
+            error = first_failure(notes) or (overdue and left_behind(notes, self.rank))
+            if error := error or (all(idle) and deadlock(notes)):
                 self.abandoned = True
                 raise error
             if polls == REMINDER and not all(idle):
                 busy = [rank for rank in range(self.size) if not idle[rank]]
                 logging.getLogger("pyg_neutron").warning(
                     f"Rank {self.rank} has waited {polls * POLL:.0f} s for ranks {busy} in "
-                    f"{notes[self.rank].text}, and goes on waiting. {_ADVICE}"
+                    f"{notes[self.rank].text}, and goes on waiting. {ADVICE}"
                 )
         work.wait()
 
     def _sample(self) -> None:
-        """Notes when the main thread stays in a collective of `torch.distributed`'s own."""
-        last, polls = None, 0
+        """Does what the main thread cannot, while it is in a call of torch's."""
+        last, polls, has_store = None, 0, True
         agent = os.getppid() if "TORCHELASTIC_RUN_ID" in os.environ else None
         while not self.over.wait(POLL) and dist.group.WORLD is self.world:
             if agent not in (None, os.getppid()):  # A killed torchrun cannot stop its ranks.
-                with suppress(OSError):
-                    os.write(2, b"Rank %d stops, because torchrun has gone\n" % self.rank)
-                os._exit(1)
-            now = _blocked(sys._current_frames().get(threading.main_thread().ident or 0))
+                self._end_process("Its torchrun has gone")
+            now = blocking_call(sys._current_frames().get(threading.main_thread().ident or 0))
             last, polls = now, polls + 1 if now == last else 0
-            if now and polls:
-                name, place, _ = now
-                patience = BARRIER_PATIENCE if name == "barrier" else PATIENCE
-                self.post("blocked", f"torch.distributed.{name} at {place}", polls >= patience)
+            is_overdue = now is not None and polls > 0 and self._note_call(*now[:2], polls)
+            if self.uses_nccl and has_store:
+                try:
+                    self._stop_if_stranded(is_overdue)
+                except RuntimeError:  # torch would log each further attempt.
+                    has_store = False
+
+    def _note_call(self, name: str, place: str, polls: int) -> bool:
+        """Returns whether the main thread has stayed too long in that collective."""
+        if name == "destroy_process_group":
+            self.post("ended")
+            return False
+        is_overdue = polls >= (BARRIER_PATIENCE if name == "barrier" else PATIENCE)
+        self.post("blocked", f"torch.distributed.{name} at {place}", is_overdue)
+        return is_overdue
+
+    def _stop_if_stranded(self, is_overdue: bool) -> None:
+        if self.store.add(_DEPARTURES, 0) == 0:
+            return
+        notes, exchanges = self.notes(), None if is_overdue else self._exchanges_by_rank()
+        error = first_failure(notes) or left_behind(notes, self.rank, exchanges)
+        if error is not None and not self.over.wait(GRACE * POLL):
+            self.post("stopped" if is_consequence(error) else "failed", _summary(error))
+            self._end_process(str(error))
+
+    def _end_process(self, reason: str) -> NoReturn:
+        with suppress(OSError):
+            os.write(2, f"Rank {self.rank} stops. {reason}\n".encode())
+        os._exit(1)
 
 
-def _ends(work: dist.Work) -> bool:
+def _ends(work: Work) -> bool:
     with suppress(RuntimeError):  # The time is up, or it has failed and will say so again.
         work.wait(timedelta(seconds=POLL))
     return work.is_completed()
 
 
-def _blocked(frame: FrameType | None) -> tuple[str, str, int] | None:
-    """The call that `frame` is, if it is a small collective of all ranks."""
-    if frame is None or frame.f_globals.get("__name__") != dist.distributed_c10d.__name__:
-        return None
-    name, values = frame.f_code.co_name, dict(frame.f_locals)
-    if not _BLOCKING.fullmatch(name) or values.get("group") not in (None, dist.group.WORLD):
-        return None
-    if any(x.nbytes > SMALL or not x.is_cpu for x in values.values() if isinstance(x, Tensor)):
-        return None
-    return name, _place(frame), id(frame)
+def _summary(error: BaseException) -> str:
+    return "".join(traceback.format_exception_only(error)).strip()[:1000]
 
 
-def _place(frame: FrameType) -> str:
-    """The innermost line that is the user's own."""
-    while frame.f_back and _LIBRARIES.search(frame.f_code.co_filename):
-        frame = frame.f_back
-    return f"{frame.f_code.co_filename}:{frame.f_lineno}"
+def has_torchrun_store() -> bool:
+    return os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
 
 
-def _deadlock(notes: list[Note]) -> RuntimeError | None:
-    if not all(note.overdue for note in notes) or all(note.state == "waits" for note in notes):
-        return None
-    places = {note.text: rank for rank, note in reversed(list(enumerate(notes)))}
-    lines = sorted(f"rank {rank} waits in {text}" for text, rank in places.items())
-    return RuntimeError(f"Only some ranks reached this collective: {'; '.join(lines)}. {_ADVICE}")
-
-
-def _first_failure(notes: list[Note]) -> RuntimeError | None:
-    for rank, note in enumerate(notes):
-        if note.state == "failed":
-            return consequence(RuntimeError(f"Rank {rank} failed with {note.text}"))
-    return None
-
-
-def _left_behind(notes: list[Note], waiting: int) -> RuntimeError | None:
-    for rank, note in enumerate(notes):
-        if note.state == "ended":
-            return RuntimeError(
-                f"Only some ranks reached this collective: rank {rank} has ended while rank "
-                f"{waiting} waits for it. {_ADVICE}"
-            )
-    return None
-
-
-def consequence(error: Any) -> Any:
-    """Marks an error that only passes on the failure of another rank."""
-    error._is_consequence = True
-    return error
-
-
-def is_consequence(error: BaseException) -> bool:
-    return hasattr(error, "_is_consequence")
+def _is_store_in_rank_0() -> bool:
+    return "MASTER_PORT" in os.environ and not has_torchrun_store()
 
 
 def explained(error: BaseException) -> BaseException:
@@ -197,13 +195,12 @@ def explained(error: BaseException) -> BaseException:
     if _watch is None or not isinstance(error, RuntimeError) or not _LOST.search(str(error)):
         return error
     notes = _watch.notes()
-    cause = _first_failure(notes) or _left_behind(notes, _watch.rank)
+    cause = first_failure(notes) or left_behind(notes, _watch.rank)
     lost = "Another rank has gone without a word: it was killed, crashed, or lost its network"
     return (cause or consequence(RuntimeError(lost))).with_traceback(error.__traceback__)
 
 
 _watch: Watch | None = None
-has_failed = threading.Event()  # Whether this rank has left its group with an error.
 
 
 def watch() -> Watch:
@@ -211,8 +208,6 @@ def watch() -> Watch:
     global _watch
     if _watch is None:
         atexit.register(_at_exit)
-        shown = sys.excepthook
-        sys.excepthook = lambda kind, error, trace: _on_uncaught(explained(error), shown)
     if _watch is None or _watch.world is not dist.group.WORLD:
         assert dist.group.WORLD is not None
         _watch = Watch(dist.group.WORLD)
@@ -224,34 +219,48 @@ def leave(error: BaseException | None = None) -> None:
         _watch.leave(error)
 
 
-def _on_uncaught(error: BaseException, show: Any) -> None:
-    if _watch is None or _watch.world is not dist.group.WORLD or hasattr(sys, "ps1"):
-        return show(type(error), error, error.__traceback__)
-    under_torchrun = "TORCHELASTIC_ERROR_FILE" in os.environ
-    if is_consequence(error):
-        print(f"Rank {_watch.rank} stops. {error}", file=sys.stderr, flush=True)
-        _watch.leave(error)
-        time.sleep(3 * under_torchrun)  # torchrun blames the rank that exits first.
+def has_failed() -> bool:
+    """Whether this rank has left its group with an error."""
+    return _watch is not None and _watch.has_failed
+
+
+def announce_exit() -> None:
+    """Tells the other ranks how this process ends. Python keeps an exception that nobody caught."""
+    if _watch is None:
         return
-    show(type(error), error, error.__traceback__)
-    if under_torchrun and not os.path.exists(os.environ["TORCHELASTIC_ERROR_FILE"]):
+    uncaught = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
+    if uncaught is not None and not _watch.has_left:
+        _leave_after(uncaught, _watch)
+    _watch.leave()
+    if _watch.abandoned:  # gloo would wait for the collective before it lets the process end.
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os._exit(1)
+    if _watch.has_failed and hasattr(signal, "alarm"):
+        signal.alarm(EXIT_SECONDS)  # So might an exchange that is still in flight.
+
+
+def _leave_after(uncaught: BaseException, watch: Watch) -> None:
+    error = explained(uncaught)
+    if error is not uncaught:
+        print(f"Rank {watch.rank} stops. {error}", file=sys.stderr, flush=True)
+    watch.leave(error)
+    if "TORCHELASTIC_ERROR_FILE" not in os.environ:
+        return
+    if is_consequence(error):
+        time.sleep(GRACE * POLL)  # torchrun blames the rank that exits first.
+    elif not os.path.exists(os.environ["TORCHELASTIC_ERROR_FILE"]):
         from torch.distributed.elastic.multiprocessing.errors import get_error_handler
 
         try:
             raise error
         except BaseException:  # It reads the traceback of the exception being handled.
             get_error_handler().record_exception(error)
-    _watch.leave(error)
 
 
 def _at_exit() -> None:
     global _watch
     assert _watch is not None
-    if _watch.abandoned:  # gloo would wait for the collective before it lets the process end.
-        sys.stdout.flush()
-        sys.stderr.flush()
-        os._exit(1)
-    if _watch.over.is_set() and hasattr(signal, "alarm"):
-        signal.alarm(20)  # After a failure, so might an exchange that is still in flight.
-    _watch.leave()
+    announce_exit()
+    _watch.close()
     _watch = None

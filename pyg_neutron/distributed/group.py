@@ -5,8 +5,6 @@ from __future__ import annotations
 import atexit
 import ctypes
 import os
-import secrets
-import time
 import weakref
 from collections.abc import Sequence
 from functools import cache, partial
@@ -17,6 +15,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from . import failures, notes
+from .gpus import Gpus, current_gpu
+from .joining import place_in_job, start_group
 from .ledger import NUMBERS, Ledger
 
 # What a rank sends in place of data. It is NaN in every floating-point type, and no arithmetic
@@ -33,6 +33,7 @@ class Group:
         self.size = 1 if handle is None else dist.get_world_size(handle)
         self.ledger = Ledger(weakref.proxy(self))
         self._takes_cpu = handle is None or "cpu" in dist.get_backend_config(handle)
+        self.gpus = Gpus(handle)
         self.spans_hosts = False
         if self.size > 1:
             failures.watch()
@@ -41,9 +42,9 @@ class Group:
 
     @staticmethod
     def join(handle: dist.ProcessGroup | None = None) -> Group:
-        """The given group, or the default one, which is started if torchrun started us."""
+        """The given group, or the default one, which is started if a launcher started us."""
         if handle is None and dist.is_available():
-            if not dist.is_initialized() and {"RANK", "WORLD_SIZE"} <= os.environ.keys():
+            if not dist.is_initialized() and place_in_job() is not None:
                 start()
             handle = dist.group.WORLD if dist.is_initialized() else None
         if handle is not None and dist.get_rank(handle) < 0:
@@ -59,12 +60,17 @@ class Group:
     @property
     def message_device(self) -> torch.device:
         """Where small messages travel. On the CPU, reading one never waits for a GPU."""
-        return torch.device("cpu") if self._takes_cpu else current_gpu()
+        self.gpus.choose()
+        if self._takes_cpu:
+            return torch.device("cpu")
+        self.gpus.check(device := current_gpu())
+        return device
 
     def _all_to_all(
         self, out: Tensor, x: Tensor, receive: Sequence[int], send: Sequence[int]
     ) -> dist.Work:
         receive, send = ([n * x.itemsize for n in counts] for counts in (receive, send))
+        self.gpus.before_exchange(x.device)
         return dist.all_to_all_single(
             _bytes(out), _bytes(x), receive, send, group=self.handle, async_op=True
         )
@@ -108,6 +114,7 @@ class Group:
         return x if wire is x else x.copy_(wire)
 
     def _all_reduce(self, x: Tensor) -> None:
+        self.gpus.before_exchange(x.device)
         _Watched(dist.all_reduce(x, group=self.handle, async_op=True), x).wait()
 
     @staticmethod
@@ -128,6 +135,7 @@ class Group:
         return x
 
     def _broadcast(self, x: Tensor, src: int) -> None:
+        self.gpus.before_exchange(x.device)
         work = dist.broadcast(_bytes(x), group=self.handle, group_src=src, async_op=True)
         _Watched(work, x).wait()
 
@@ -161,6 +169,7 @@ class Group:
     def swap_objects(self, value: Any) -> list[Any]:
         """`share_object`, for the ledger itself."""
         values = [value] * self.size
+        self.gpus.before_exchange(self.message_device)
         dist.all_gather_object(values, value, group=self.handle)
         return values
 
@@ -256,51 +265,27 @@ def _default() -> Group:
     return _group(dist.group.WORLD if dist.is_available() and dist.is_initialized() else None)
 
 
-def current_gpu() -> torch.device:
-    return torch.device("cuda", torch.cuda.current_device())
-
-
 def rank_device(device: torch.device, group: Group) -> torch.device:
-    """`device`, or this rank's GPU for a tensor that went to `"cuda"` before the ranks joined."""
-    return current_gpu() if device.type == "cuda" and group.size > 1 else device
+    """Where a tensor on `device` belongs.
+
+    One on GPU 0 may have gone to `"cuda"` before the ranks joined, so it moves to the rank's GPU.
+    Any other GPU is the user's choice, and becomes the rank's.
+    """
+    if device.type != "cuda" or group.size == 1:
+        return device
+    group.gpus.choose()
+    if device.index:
+        torch.cuda.set_device(device.index)
+    return current_gpu()
 
 
 def start(store: dist.Store | None = None) -> None:
-    """Starts the default group from the environment. The ranks meet in `store`, or torchrun's."""
-    backend, gpus = "gloo", torch.cuda.device_count()
-    if gpus > 0:
-        torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)) % gpus)
-        # NCCL refuses two ranks on one GPU. gloo stays for tensors and messages on the CPU.
-        if dist.is_nccl_available() and int(os.environ.get("LOCAL_WORLD_SIZE", 1)) <= gpus:
-            backend = "cpu:gloo,cuda:nccl"
-    rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-    if store is None and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
-        store = _unused_part(next(dist.rendezvous("env://"))[0], rank, size)
-    dist.init_process_group(backend, store=store, rank=rank, world_size=size)
-    atexit.register(stop)
-    Group.join().share(0)  # No rank may leave while another is still connecting to it.
-
-
-def _unused_part(store: dist.Store, rank: int, size: int) -> dist.Store:
-    """torchrun keeps its store over a restart, where gloo would find the addresses of dead ranks.
-
-    Hosts can differ in their count of restarts, so rank 0 hands out a new prefix. Each rank asks
-    for it under a new name, to which no earlier answer can exist.
-    """
-    store, name = dist.PrefixStore("pyg_neutron", store), secrets.token_hex(8)
-    if rank > 0:
-        store.set(f"asks/{rank}", name)
-        name = store.get(f"answer/{name}").decode()
-        store.set(f"{name}/has/{rank}", "yes")
-    else:
-        deadline = time.monotonic() + dist.default_pg_timeout.total_seconds()
-        for other in range(1, size):
-            while not store.check([f"{name}/has/{other}"]):
-                if time.monotonic() > deadline:
-                    raise TimeoutError(f"Rank {other} has not joined the process group")
-                store.set(f"answer/{store.get(f'asks/{other}').decode()}", name)
-                time.sleep(0.002)
-    return dist.PrefixStore(name, store)
+    """Starts the default group from the environment. The ranks meet in `store`, if it is given."""
+    why_gloo = start_group(store)
+    group = Group.join()
+    group.gpus.why_gloo = why_gloo
+    atexit.register(_stop_at_exit)
+    group.share(0)  # No rank may leave while another is still connecting to it.
 
 
 def flush() -> None:
@@ -310,9 +295,15 @@ def flush() -> None:
 
 
 def stop() -> None:
-    """Ends the default group. After a failure, the GPU may be in an exchange that never ends."""
+    """Ends the default group. Under NCCL that is a collective, which a failed rank stays out of."""
     if dist.is_initialized():
-        if not failures.has_failed.is_set():
+        if not failures.has_failed():
             flush()
-        dist.destroy_process_group()
+        if not (failures.has_failed() and "nccl" in dist.get_backend_config()):
+            dist.destroy_process_group()
     _group.cache_clear()
+
+
+def _stop_at_exit() -> None:
+    failures.announce_exit()
+    stop()

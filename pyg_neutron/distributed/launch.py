@@ -35,12 +35,14 @@ import cloudpickle
 import torch
 import torch.distributed as dist
 
+from ..kernels.cpu.threads import BINDING, unbound
 from . import failures, group
 
 T = TypeVar("T")
 
 _GRACE = 1.0  # Seconds in which the other ranks may still report, once one has failed.
-_OF_TORCHRUN = ("TORCHELASTIC_", "MASTER_")
+# torchrun's variables are of another job, and OpenMP's would bind all ranks to the same core.
+_WITHHELD = ("TORCHELASTIC_", "MASTER_", *BINDING)
 _APART = {"LOCAL_WORLD_SIZE": "1", **{f"NCCL_{way}_DISABLE": "1" for way in ("P2P", "SHM", "IB")}}
 _SUPERVISOR = (
     f"import sys; sys.path[:] = sys.argv[3:]; from {__name__} import _supervise; "
@@ -73,14 +75,16 @@ def run_ranks(fn: Callable[..., T], args: tuple[Any, ...], nprocs: int, apart: b
     with tempfile.TemporaryDirectory(prefix="pyg-neutron-") as name:
         folder = Path(name)
         _write_job(folder / "job", fn, args)
-        with subprocess.Popen(
-            [sys.executable, "-c", _SUPERVISOR, name, str(nprocs), *map(str, sys.path)],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.PIPE,
-            env={**_environment(nprocs), **(_APART if apart else {})},
-            start_new_session=True,
-        ) as supervisor:
+        with unbound():
+            supervisor = subprocess.Popen(
+                [sys.executable, "-c", _SUPERVISOR, name, str(nprocs), *map(str, sys.path)],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.PIPE,
+                env={**_environment(nprocs), **(_APART if apart else {})},
+                start_new_session=True,
+            )
+        with supervisor:
             try:
                 _relay(supervisor)
             finally:
@@ -134,13 +138,12 @@ def _environment(nprocs: int) -> dict[str, str]:
     loopback = "lo" if sys.platform == "linux" else "lo0"
     return {
         "OMP_NUM_THREADS": str(max(1, torch.get_num_threads() // nprocs)),
-        **{key: value for key, value in os.environ.items() if not key.startswith(_OF_TORCHRUN)},
+        **{key: value for key, value in os.environ.items() if not key.startswith(_WITHHELD)},
         "WORLD_SIZE": str(nprocs),
         "LOCAL_WORLD_SIZE": str(nprocs),
         "GLOO_SOCKET_IFNAME": loopback,
         "NCCL_SOCKET_IFNAME": loopback,
         "PYTHONIOENCODING": "utf-8:backslashreplace",
-        "PYTORCH_NVML_BASED_CUDA_CHECK": "1",  # Asking whether there is a GPU then survives a fork.
     }
 
 

@@ -21,7 +21,7 @@ from typing import Any, Protocol
 
 from .. import _compat
 from ..kernels.spans import span
-from .failures import consequence
+from .diagnosis import consequence
 from .forecast import Entry, Forecast, hash_of
 
 Facts = dict[str, Any]

@@ -182,6 +182,14 @@ class Inbox(Tile):
         self.transfers.append((round.part, self.exchanges.start(out, message, receive, send, then)))
 
     def is_ready(self, part: int) -> bool:
+        """Whether to use this part now, rather than work ahead on other pieces.
+
+        The host runs ahead of a GPU, so what has arrived by now says nothing of when the GPU gets
+        here, and the order is fixed. A rank with rows of its own works on those while the others
+        travel. In a pipeline it finishes each piece first, because the next task waits for it.
+        """
+        if not self.port.like.is_cpu:
+            return self.own is None
         return all(transfer.is_ready() for at, transfer in self.transfers if at <= part)
 
     def wait(self, part: int | None = None) -> Tensor:

@@ -41,12 +41,13 @@ class Replicas:
         self.unsummed: set[int] = set()  # The parameters whose gradients `_Shared` has left so.
         self._members: tuple[int | None, set[int]] = (None, set())
         passes_of(group).models.add(self)
+        if group.handle is not None:
+            watch_registrations()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Replicas, (self.group,)  # The copies of its modules enrol again.
 
     def manage(self, model: Module) -> None:
-        watch_registrations()
         for module in model.modules():
             if _replicas_of(module) is not self:
                 statistics = module._buffers if "running_mean" in module._buffers else {}
@@ -215,7 +216,10 @@ def _replicas_of(module: Module) -> Replicas | None:
 
 @cache
 def watch_registrations() -> None:
-    """Parameters and modules that join a parallelized model later are looked after too."""
+    """Looks after parameters and modules that join a parallelized model later.
+
+    A `reset_parameters` or a lazy layer may make new ones. torch has only global hooks for that.
+    """
 
     def on_parameter(module: Module, name: str, parameter: Any) -> None:
         if replicas := _replicas_of(module):

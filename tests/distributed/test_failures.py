@@ -1,69 +1,40 @@
 """Scripts that go wrong on one rank, with no launcher to stop the others."""
 
-import multiprocessing
-import textwrap
-import time
-
 import pytest
 
-# Forked from one import, each rank begins and ends as `python script.py` does.
-RANK = """
-import atexit, os, sys
-os.dup2(os.open(f"{folder}/{rank}.log", os.O_WRONLY | os.O_CREAT), 2)
-os.environ.update(RANK=str(rank), WORLD_SIZE="3", TORCHELASTIC_RUN_ID="test")
-os.environ["GLOO_SOCKET_IFNAME"] = "lo" if sys.platform == "linux" else "lo0"
-import time, torch, torch.distributed as dist
-import pyg_neutron as pn
-from pyg_neutron.data.generators import communities
-from pyg_neutron.distributed import failures, group
+from support import needs_stand_in
+
+READY = """
+from pyg_neutron.distributed import group
 from torch_geometric.nn import GCNConv
-torch.set_num_threads(1)
-failures.POLL, failures.REMINDER = 0.1, 8
-try:
-    group.start(dist.FileStore(f"{folder}/store", 3))
-    data = pn.FeatureSlicedData.from_data(communities(30))
-    conv = pn.parallelize(GCNConv(32, 2))
-    exec(compile(script, "script.py", "exec"))
-    status = 0
-except Exception as error:
-    sys.excepthook(type(error), error, error.__traceback__)
-    status = 1
-atexit._run_exitfuncs()
-sys.stderr.flush()
-os._exit(status)
+del os.environ["MASTER_PORT"]
+os.environ["TORCHELASTIC_RUN_ID"] = "test"
+group.start(dist.FileStore(f"{folder}/store", size))
+data = pn.FeatureSlicedData.from_data(communities(30))
+conv = pn.parallelize(GCNConv(32, 2))
+"""
+# As under NCCL, nothing tells a rank that waits for its GPU, and leaving waits for all ranks.
+ON_GPUS = """
+device.pretend_gpus([rank])
+names = {**vars(dist.distributed_c10d), "time": time}
+exec("def destroy_process_group(): time.sleep(600)", names)
+dist.destroy_process_group = names["destroy_process_group"]
+ranks = Group.join()
+
+def wait_for_the_gpu():
+    time.sleep(600)
 """
 
 
-def run(script, folder):
-    """Each rank's exit status and error output."""
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["pyg_neutron", "pytest"])
-    names = {"script": textwrap.dedent(script).strip(), "folder": str(folder)}
-    ranks = [context.Process(target=exec, args=(RANK, {**names, "rank": r})) for r in range(3)]
-    try:
-        for process in ranks:
-            process.start()
-        deadline = time.monotonic() + 100
-        for process in ranks:
-            process.join(max(0, deadline - time.monotonic()))
-        statuses = [process.exitcode for process in ranks]
-    finally:
-        for process in filter(lambda process: process.is_alive(), ranks):
-            process.kill()
-    logs = [(folder / f"{rank}.log").read_text() for rank in range(3)]
-    assert None not in statuses, f"A rank hangs: {logs}"
-    return statuses, logs
-
-
 @pytest.mark.parametrize("step", ["conv(data.x, data.edge_index)", "dist.barrier()"])
-def test_the_others_name_the_rank_that_raised(tmp_path, step):
-    statuses, logs = run(f"assert rank != 1, 'on purpose'\n{step}", tmp_path)
+def test_the_others_name_the_rank_that_raised(run, step):
+    statuses, logs = run(f"assert rank != 1, 'on purpose'\n{step}", READY, 3)
     assert statuses == [1, 1, 1] and "Traceback" in logs[1]
     for log in logs[::2]:
-        assert "Rank 1 failed with AssertionError: on purpose" in log and "Traceback" not in log
+        assert log.endswith("Rank 1 failed with AssertionError: on purpose\n"), log
 
 
-def test_a_killed_rank_stops_the_others(tmp_path):
+def test_a_killed_rank_stops_the_others(run):
     script = """
         for step in range(1000):
             out = conv(data.x, data.edge_index)
@@ -71,7 +42,7 @@ def test_a_killed_rank_stops_the_others(tmp_path):
                 os.kill(os.getpid(), 9)
             out.sum().backward()
     """
-    statuses, logs = run(script, tmp_path)
+    statuses, logs = run(script, READY, 3)
     assert statuses == [1, 1, -9]
     assert all("Another rank has gone without a word" in log for log in logs[:2]), logs
 
@@ -83,23 +54,22 @@ def test_a_killed_rank_stops_the_others(tmp_path):
         ("dist.barrier()", "at script.py:1; rank 1 waits in torch.distributed.barrier at script"),
     ],
 )
-def test_an_evaluation_on_one_rank_is_explained(tmp_path, others, message):
-    statuses, logs = run(f"data.x.mean().item() if rank == 0 else {others}", tmp_path)
+def test_an_evaluation_on_one_rank_is_explained(run, others, message):
+    statuses, logs = run(f"data.x.mean().item() if rank == 0 else {others}", READY, 3)
     assert statuses[0] == 1 and message in logs[0] and "only the printing" in logs[0], logs
 
 
-def test_ranks_end_when_their_torchrun_has_gone(tmp_path):
-    statuses, logs = run("dist.barrier(); os.getppid = lambda: -1; time.sleep(600)", tmp_path)
-    assert statuses == [1, 1, 1] and all("torchrun has gone" in log for log in logs), logs
+def test_ranks_end_when_their_torchrun_has_gone(run):
+    script = "dist.barrier(); os.getppid = lambda: -1; time.sleep(600)"
+    run(script, READY).assert_all_say("torchrun has gone")
 
 
-def test_ranks_that_run_other_layers_all_say_so(tmp_path):
+def test_ranks_that_run_other_layers_all_say_so(run):
     script = "pn.propagate(data.x[:, : 2 + (rank == 2)], data.edge_index)"
-    statuses, logs = run(script, tmp_path)
-    assert statuses == [1, 1, 1] and all("the ranks differ in" in log for log in logs), logs
+    run(script, READY, 3).assert_all_say("the ranks differ in")
 
 
-def test_a_slow_rank_that_prints_is_waited_for(tmp_path):
+def test_a_slow_rank_that_prints_is_waited_for(run):
     script = """
         out = conv(data.x, data.edge_index)
         if rank == 0:
@@ -108,5 +78,61 @@ def test_a_slow_rank_that_prints_is_waited_for(tmp_path):
                 time.sleep(0.05)
         out.sum().backward()
     """
-    statuses, logs = run(script, tmp_path)
+    statuses, logs = run(script, READY, 3)
     assert statuses == [0, 0, 0] and "for ranks [0]" in logs[1] + logs[2], logs
+
+
+@pytest.mark.parametrize("culprit", [0, 1])  # Rank 0 takes the store with it.
+def test_a_failure_stops_a_rank_that_waits_for_its_gpu(run, culprit):
+    script = f"assert rank != {culprit}, 'on purpose'\nwait_for_the_gpu()"
+    outcome = run(script, ON_GPUS)
+    outcome.assert_all_say("AssertionError: on purpose")
+    assert f"stops. Rank {culprit} failed" in outcome.logs[1 - culprit]
+
+
+@needs_stand_in
+@pytest.mark.parametrize("ending", ["pass", "dist.destroy_process_group()"])
+def test_a_rank_that_ends_stops_one_whose_gpu_waits_for_it(run, ending):
+    script = f"""
+        x = torch.ones(3, device=device.install())
+        ranks.all_reduce(x)
+        if rank == 1:
+            ranks.trade(x.clone(), x, [2, 1], [2, 1])
+            wait_for_the_gpu()
+        {ending}
+    """
+    run(script, ON_GPUS).assert_all_say("rank 0 has ended while rank 1 waits for it")
+
+
+@needs_stand_in
+def test_a_rank_may_work_on_after_the_others_have_ended(run):
+    script = """
+        pn.FeatureSlicedData.from_data(communities(30), device=device.install()).x.sum().item()
+        while rank == 1 and failures.watch().notes()[0].state != "ended":
+            time.sleep(0.01)
+        time.sleep(rank * 2 * failures.GRACE * failures.POLL)
+    """
+    run(script, "device.pretend_gpus([rank])").assert_passed()
+
+
+def test_what_joining_adds_to_the_process(run):
+    script = """
+        import threading
+        from torch.nn.modules import module
+
+        def added():
+            tables = [x for name, x in vars(module).items() if name.startswith("_global_")]
+            return sum(len(x) for x in tables if isinstance(x, dict)), threading.active_count()
+
+        hooks, threads = added()
+        del os.environ["RANK"]
+        pn.parallelize(torch.nn.Linear(1, 1))
+        assert added() == (hooks, threads)
+        dist.init_process_group("gloo", rank=rank)
+        shown = sys.excepthook
+        pn.FeatureSlicedData.from_data(communities(30))
+        assert added() == (hooks, threads + 1)
+        pn.parallelize(torch.nn.Linear(1, 1)), pn.parallelize(torch.nn.Linear(1, 1))
+        assert added() == (hooks + 2, threads + 1) and sys.excepthook is shown
+    """
+    run(script).assert_passed()

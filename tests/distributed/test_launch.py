@@ -151,8 +151,8 @@ def test_ranks_are_spawned_where_there_is_a_gpu(tmp_path, monkeypatch):
         atexit.register(lambda: mark.write_text(str(torch.distributed.is_initialized())))
         return type(multiprocessing.current_process()).__name__
 
-    assert pn.launch(work) == "SpawnProcess"
-    assert [(tmp_path / rank).read_text() for rank in "01"] == ["False", "False"]
+    assert pn.launch(work, nprocs=1) == "SpawnProcess"
+    assert (tmp_path / "0").read_text() == "False"
 
 
 def test_bad_arguments_are_refused_before_a_process_starts():

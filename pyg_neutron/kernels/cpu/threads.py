@@ -10,8 +10,9 @@ import ctypes
 import os
 import struct
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
@@ -21,6 +22,8 @@ from llvmlite import ir
 from .language import F64, I64, POINTER
 
 ENTRY = "run_job"
+# With one of these set, importing torch binds the main thread to the first of OpenMP's places.
+BINDING = ("OMP_PLACES", "OMP_PROC_BIND", "GOMP_CPU_AFFINITY")
 _FORMATS = {POINTER: "Q", I64: "q", F64: "d"}
 _PROTOTYPE = ctypes.CFUNCTYPE(None, ctypes.c_void_p)  # A call through it releases the GIL.
 
@@ -81,6 +84,37 @@ class Team:
 def _openmp() -> Callable[..., None] | None:
     """The function behind `#pragma omp parallel`, which torch has loaded on Linux."""
     return getattr(ctypes.CDLL(None), "GOMP_parallel", None) if sys.platform == "linux" else None
+
+
+def _cores_of_places() -> set[int]:
+    """The cores over which OpenMP spreads its threads, if it binds them."""
+    if _openmp() is None or not any(name in os.environ for name in BINDING):
+        return set()
+    library, cores = ctypes.CDLL(None), set()
+    for place in range(library.omp_get_num_places()):
+        ids = (ctypes.c_int * library.omp_get_place_num_procs(place))()
+        library.omp_get_place_proc_ids(place, ids)
+        cores |= set(ids)
+    return cores
+
+
+def bound_core() -> int | None:
+    """The first core of this thread, if OpenMP has bound it."""
+    return min(os.sched_getaffinity(0)) if _cores_of_places() else None
+
+
+@contextmanager
+def unbound() -> Iterator[None]:
+    """A process that starts here may use all of OpenMP's cores, not only those of this thread."""
+    if not (cores := _cores_of_places()):
+        yield
+        return
+    own = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, cores)
+    try:
+        yield
+    finally:
+        os.sched_setaffinity(0, own)
 
 
 @cache
