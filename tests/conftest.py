@@ -13,6 +13,14 @@ if not torch.cuda.is_available():
 WORKERS = pytest.StashKey()
 
 
+def pytest_addoption(parser):
+    parser.addoption("--long", action="store_true", help="also run the tests that take minutes")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "long: runs only with --long")
+
+
 @pytest.fixture(autouse=True)
 def ranks(request):
     """The number of ranks that the test runs on."""
@@ -26,7 +34,10 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("ranks", mark.args, indirect=True, ids=lambda size: f"{size}ranks")
 
 
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
+    for item in items:
+        if item.get_closest_marker("long") and not config.getoption("long"):
+            item.add_marker(pytest.mark.skip(reason="needs --long"))
     items.sort(
         key=lambda item: item.callspec.params.get("ranks", 0) if hasattr(item, "callspec") else 0
     )

@@ -141,26 +141,27 @@ class Watch:
                 self._end_process("Its torchrun has gone")
             now = blocking_call(sys._current_frames().get(threading.main_thread().ident or 0))
             last, polls = now, polls + 1 if now == last else 0
-            is_overdue = now is not None and polls > 0 and self._note_call(*now[:2], polls)
+            if now is not None and polls > 0:
+                self._note_call(*now[:2], polls)
+            in_barrier = now is not None and now[0] == "barrier" and polls >= BARRIER_PATIENCE
             if self.uses_nccl and has_store:
                 try:
-                    self._stop_if_stranded(is_overdue)
+                    self._stop_if_stranded(in_barrier)
                 except RuntimeError:  # torch would log each further attempt.
                     has_store = False
 
-    def _note_call(self, name: str, place: str, polls: int) -> bool:
-        """Returns whether the main thread has stayed too long in that collective."""
+    def _note_call(self, name: str, place: str, polls: int) -> None:
         if name == "destroy_process_group":
             self.post("ended")
-            return False
-        is_overdue = polls >= (BARRIER_PATIENCE if name == "barrier" else PATIENCE)
-        self.post("blocked", f"torch.distributed.{name} at {place}", is_overdue)
-        return is_overdue
+        else:
+            patience = BARRIER_PATIENCE if name == "barrier" else PATIENCE
+            self.post("blocked", f"torch.distributed.{name} at {place}", polls >= patience)
 
-    def _stop_if_stranded(self, is_overdue: bool) -> None:
+    def _stop_if_stranded(self, in_barrier: bool) -> None:
+        """A rank that has ended matters only if this one is sure to wait for it."""
         if self.store.add(_DEPARTURES, 0) == 0:
             return
-        notes, exchanges = self.notes(), None if is_overdue else self._exchanges_by_rank()
+        notes, exchanges = self.notes(), None if in_barrier else self._exchanges_by_rank()
         error = first_failure(notes) or left_behind(notes, self.rank, exchanges)
         if error is not None and not self.over.wait(GRACE * POLL):
             self.post("stopped" if is_consequence(error) else "failed", _summary(error))

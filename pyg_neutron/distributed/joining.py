@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-import math
 import os
 import re
 import secrets
@@ -18,7 +17,7 @@ import torch.distributed as dist
 
 from ..kernels.cpu.threads import bound_core
 from . import failures, gpus
-from .waiting import Gathering, becomes_true
+from .waiting import LONG, Gathering, becomes_true
 
 VARIABLE = "PYG_NEUTRON_JOIN_TIMEOUT"
 ARRIVAL = 1800.0  # Seconds in which all ranks must come. One may be reading the data first.
@@ -63,7 +62,10 @@ def start_group(store: dist.Store | None = None) -> str | None:
     if store is None:
         store = _meet(_open_store(rank, size), rank, size)
         _try_gloo(store, rank, size)
-    gather = partial(_gather, store, rank, size)
+
+    def gather(name: str, value: Any) -> list[Any]:
+        return Gathering(store, name, value, rank, size, _seconds(ARRIVAL)).values()
+
     own = socket.gethostname(), gpus.gpu_in_use(), bound_core()
     hosts, in_use, cores = zip(*gather("hosts", own), strict=True)
     os.environ.update(RANK=str(rank), WORLD_SIZE=str(size))
@@ -79,10 +81,6 @@ def start_group(store: dist.Store | None = None) -> str | None:
     return obstacle if has_gpu else None
 
 
-def _gather(store: dist.Store, rank: int, size: int, name: str, value: Any) -> list[Any]:
-    return Gathering(store, f"joining/{name}", value, rank, size, _seconds(ARRIVAL)).values()
-
-
 def _open_store(rank: int, size: int) -> dist.Store:
     if missing := [name for name in _ADDRESS if not os.environ.get(name)]:
         raise ValueError(
@@ -95,7 +93,8 @@ def _open_store(rank: int, size: int) -> dist.Store:
         raise ValueError(f"MASTER_PORT must be below 65536, not {port}")
     serves = rank == 0 and not failures.has_torchrun_store()
     if not serves:  # torch's own attempts outlast their timeout, and print C++ stack traces.
-        _await(partial(_answers, host, port), lambda: f"Rank {rank} finds no rank 0")
+        limit = _seconds(CONNECTION if failures.has_torchrun_store() else ARRIVAL)
+        _await(partial(_answers, host, port), limit, lambda: f"Rank {rank} finds no rank 0")
     try:
         timeout = timedelta(seconds=_seconds(CONNECTION))
         store = dist.TCPStore(
@@ -118,9 +117,8 @@ def _answers(host: str, port: int) -> bool:
     return True
 
 
-def _await(condition: Callable[[], bool], problem: Callable[[], str]) -> None:
-    """torchrun has started every rank and stops them if one fails, so there it sets no limit."""
-    limit = _seconds(math.inf if failures.has_torchrun_store() else ARRIVAL)
+def _await(condition: Callable[[], bool], limit: float, problem: Callable[[], str]) -> None:
+    """Says what is missing after a while, and raises after `limit` seconds."""
     reminder = min(limit, failures.REMINDER * failures.POLL)
     if becomes_true(condition, reminder):
         return
@@ -145,9 +143,12 @@ def _meet(store: dist.Store, rank: int, size: int) -> dist.Store:
     for it under a new name, to which no earlier answer can exist.
     """
     store, name = dist.PrefixStore("pyg_neutron", store), secrets.token_hex(8)
+    # torchrun has started every rank, so one that is late is at work, as on a download.
+    limit = _seconds(LONG.total_seconds() if failures.has_torchrun_store() else ARRIVAL)
     if rank > 0:
         store.set(f"asks/{rank}", name)
-        _await(partial(store.check, [f"answer/{name}"]), lambda: f"Rank {rank} finds no rank 0")
+        is_answered = partial(store.check, [f"answer/{name}"])
+        _await(is_answered, limit, lambda: f"Rank {rank} finds no rank 0")
         name = store.get(f"answer/{name}").decode()
     store.set(f"{name}/has/{rank}", "yes")
     missing = list(range(size))
@@ -160,7 +161,7 @@ def _meet(store: dist.Store, rank: int, size: int) -> dist.Store:
         return not missing
 
     try:
-        _await(all_have_come, lambda: f"Rank {rank} misses ranks {missing}")
+        _await(all_have_come, limit, lambda: f"Rank {rank} misses ranks {missing}")
     except dist.DistError:
         raise ConnectionError(
             f"Rank {rank} has lost MASTER_ADDR before ranks {missing} came. Check that each RANK "
@@ -175,14 +176,14 @@ def _try_gloo(store: dist.Store, rank: int, size: int) -> None:
     try:
         part = dist.PrefixStore("trial", store)
         trial = dist.ProcessGroupGloo(part, rank, size, timedelta(seconds=seconds))
-        _gather(store, rank, size, "connected", True)  # No rank may hang up before then.
-        del trial
-    except RuntimeError as error:
+        Gathering(store, "connected", True, rank, size, seconds).values()
+        del trial  # No rank may hang up while another is still connecting.
+    except (RuntimeError, TimeoutError) as error:
         raise ConnectionError(
             f"Rank {rank} has found the other ranks, but cannot connect to them within "
             f"{seconds:g} s. On each host, set GLOO_SOCKET_IFNAME and NCCL_SOCKET_IFNAME to the "
             "interface that joins the hosts, and let all ports through between them. "
-            f"gloo says: {_first_line(error)}"
+            f"The cause: {_first_line(error)}"
         ) from None
 
 

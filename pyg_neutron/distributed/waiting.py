@@ -53,8 +53,10 @@ class Gathering:
 
 def timeout_of(handle: Any) -> timedelta | None:
     """That of a process group of gloo or NCCL. torch has no public way to read it."""
-    backends = map(handle._get_backend, handle._device_types)
-    return next((x.options._timeout for x in backends if x.name() in ("gloo", "nccl")), None)
+    for backend in map(handle._get_backend, handle._device_types):
+        if type(backend).__name__ in ("ProcessGroupGloo", "ProcessGroupNCCL"):
+            return backend.options._timeout
+    return None
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 """Each rank's GPU and the backend. What torch reports of GPUs is made up, and gloo carries all."""
 
 import pytest
+from scripts import run
 
 from support import needs_stand_in
 
@@ -31,7 +32,7 @@ def assert_joined(index, backend="cpu:gloo,cuda:nccl"):
         ("pass", "rank"),
     ],
 )
-def test_ranks_keep_their_gpus_in_the_user_s_own_group_of_nccl(run, before, index):
+def test_ranks_keep_their_gpus_in_the_user_s_own_group_of_nccl(tmp_path, before, index):
     script = f"""
         gpus = device.pretend_gpus("abcd")
         dist.init_process_group("nccl")
@@ -40,10 +41,10 @@ def test_ranks_keep_their_gpus_in_the_user_s_own_group_of_nccl(run, before, inde
         assert ranks.message_device == rank_device(own, ranks) == own
         assert torch.cuda.current_device() == own.index
     """
-    run(script, HELPERS).assert_passed()
+    run(tmp_path, script, HELPERS).assert_passed()
 
 
-def test_only_a_tensor_on_the_default_gpu_moves(run):
+def test_only_a_tensor_on_the_default_gpu_moves(tmp_path):
     script = """
         device.pretend_gpus("abcd").put(0)
         os.environ["LOCAL_RANK"] = str(rank)
@@ -52,7 +53,7 @@ def test_only_a_tensor_on_the_default_gpu_moves(run):
         assert rank_device(gpu(2 + rank), Group.join()) == gpu(2 + rank)
         assert torch.cuda.current_device() == 2 + rank
     """
-    run(script, HELPERS).assert_passed()
+    run(tmp_path, script, HELPERS).assert_passed()
 
 
 @pytest.mark.parametrize(
@@ -65,7 +66,7 @@ def test_only_a_tensor_on_the_default_gpu_moves(run):
     ],
     ids=["Slurm alone", "no LOCAL_RANK", "one visible GPU", "the user's choice"],
 )
-def test_one_task_for_each_gpu_of_two_hosts_is_one_job_over_nccl(run, before, index):
+def test_one_task_for_each_gpu_of_two_hosts_is_one_job_over_nccl(tmp_path, before, index):
     script = f"""
         socket.gethostname = lambda: f"host{{rank % 2}}"
         {before}
@@ -73,11 +74,11 @@ def test_one_task_for_each_gpu_of_two_hosts_is_one_job_over_nccl(run, before, in
         found = [int(os.environ[name]) for name in ("RANK", "LOCAL_RANK", "LOCAL_WORLD_SIZE")]
         assert found == [rank, rank // 2, 2] and Group.join().spans_hosts
     """
-    run(script, HELPERS, 4).assert_passed()
+    run(tmp_path, script, HELPERS, 4).assert_passed()
 
 
 @needs_stand_in
-def test_ranks_that_share_a_gpu_say_once_that_they_use_gloo(run):
+def test_ranks_that_share_a_gpu_say_once_that_they_use_gloo(tmp_path):
     script = """
         device.pretend_gpus("a")
         assert_joined(0, "cpu:gloo,cuda:gloo")
@@ -85,7 +86,7 @@ def test_ranks_that_share_a_gpu_say_once_that_they_use_gloo(run):
         x = torch.ones(1, device=device.install())
         assert Group.join().all_reduce(Group.join().all_reduce(x)).item() == 4
     """
-    outcome = run(script, HELPERS)
+    outcome = run(tmp_path, script, HELPERS)
     outcome.assert_passed()
     for log in outcome.logs:
         assert log.startswith("So far") and log.count("ranks 0 and 1 share GPU a") == 1, log
@@ -94,17 +95,17 @@ def test_ranks_that_share_a_gpu_say_once_that_they_use_gloo(run):
 @pytest.mark.parametrize(
     "before", ["device.pretend_gpus('a')", "device.pretend_gpus('ab'); torch.cuda.set_device(1)"]
 )
-def test_two_ranks_on_one_gpu_are_refused_under_nccl(run, before):
+def test_two_ranks_on_one_gpu_are_refused_under_nccl(tmp_path, before):
     script = f"""
         {before}
         dist.init_process_group("nccl")
         pn.FeatureSlicedData.from_data(communities(40))
     """
     texts = "ranks 0 and 1 share GPU", "--nproc-per-node", "CUDA_VISIBLE_DEVICES", "set_device"
-    run(script, HELPERS).assert_all_say(*texts)
+    run(tmp_path, script, HELPERS).assert_all_say(*texts)
 
 
-def test_nccl_does_not_follow_a_rank_to_another_gpu(run):
+def test_nccl_does_not_follow_a_rank_to_another_gpu(tmp_path):
     script = """
         device.pretend_gpus("abcd")
         dist.init_process_group("nccl")
@@ -112,10 +113,12 @@ def test_nccl_does_not_follow_a_rank_to_another_gpu(run):
         rank_device(gpu(2 + rank), Group.join())
         Group.join().share(0)
     """
-    run(script, HELPERS).assert_all_say("NCCL cannot follow it", "Call torch.cuda.set_device(")
+    run(tmp_path, script, HELPERS).assert_all_say(
+        "NCCL cannot follow it", "Call torch.cuda.set_device("
+    )
 
 
-def test_cpu_ranks_run_where_the_driver_is_too_old(run):
+def test_cpu_ranks_run_where_the_driver_is_too_old(tmp_path):
     script = """
         def refuse(index):
             raise RuntimeError("The NVIDIA driver on your system is too old")
@@ -124,11 +127,11 @@ def test_cpu_ranks_run_where_the_driver_is_too_old(run):
         torch.cuda.set_device = refuse
         assert_joined(0, "cpu:gloo,cuda:gloo")
     """
-    assert run(script, HELPERS) == ([0, 0], ["", ""])
+    assert run(tmp_path, script, HELPERS) == ([0, 0], ["", ""])
 
 
 @needs_stand_in
-def test_a_gpu_s_pipeline_has_one_order_whatever_has_arrived(run):
+def test_a_gpu_s_pipeline_has_one_order_whatever_has_arrived(tmp_path):
     script = """
         from unittest import mock
         from torch_geometric.nn import GCNConv
@@ -157,4 +160,4 @@ def test_a_gpu_s_pipeline_has_one_order_whatever_has_arrived(run):
             torch.testing.assert_close(out.full().cpu(), expected)
             assert "".join(events) == ("xxxx>" if rank == 1 else ">") * 4, events
     """
-    run(script).assert_passed()
+    run(tmp_path, script).assert_passed()

@@ -8,6 +8,7 @@ from unittest import mock
 
 import pytest
 import torch
+from scripts import run
 
 from pyg_neutron.distributed import Group
 
@@ -67,7 +68,7 @@ def test_a_port_that_is_taken_is_named():
             join(LOOPBACK | {"MASTER_PORT": port})
 
 
-def test_ranks_that_cannot_connect_name_the_interface(run):
+def test_ranks_that_cannot_connect_name_the_interface(tmp_path):
     script = """
         from pyg_neutron.distributed import joining
         joining.CONNECTION = 1
@@ -75,7 +76,9 @@ def test_ranks_that_cannot_connect_name_the_interface(run):
             os.environ["GLOO_SOCKET_IFNAME"] = "missing0"
         Group.join()
     """
-    run(script).assert_all_say("cannot connect to them within 1 s", "set GLOO_SOCKET_IFNAME")
+    run(tmp_path, script).assert_all_say(
+        "cannot connect to them within 1 s", "set GLOO_SOCKET_IFNAME"
+    )
 
 
 SLOW = """
@@ -84,7 +87,7 @@ from pyg_neutron.io import importers
 from pyg_neutron.io.store import StoreWriter
 
 def slowly(function):
-    return lambda *args, **kwargs: (time.sleep(1.2), function(*args, **kwargs))[1]
+    return lambda *args, **kwargs: (time.sleep(1), function(*args, **kwargs))[1]
 
 dist.init_process_group("gloo")
 dist.barrier()
@@ -92,7 +95,7 @@ dist.distributed_c10d._set_pg_timeout(timedelta(seconds=0.8))
 """
 
 
-def test_the_others_wait_for_rank_0_beyond_the_timeout_but_not_in_a_step(run):
+def test_the_others_wait_for_rank_0_beyond_the_timeout_but_not_in_a_step(tmp_path):
     script = """
         import pytest
         from pyg_neutron.cli.problem import open_graph
@@ -105,22 +108,22 @@ def test_the_others_wait_for_rank_0_beyond_the_timeout_but_not_in_a_step(run):
         with pytest.raises(RuntimeError, match="Timed out" if rank else "gone"):
             (data.x if rank else slowly(lambda: data.x)()).sum().item()
     """
-    run(script, SLOW).assert_passed()
+    run(tmp_path, script, SLOW).assert_passed()
 
 
-def test_a_rank_that_is_killed_meanwhile_is_not_waited_for(run):
+def test_a_rank_that_is_killed_meanwhile_is_not_waited_for(tmp_path):
     script = "pn.FeatureSlicedData.from_data(None if rank else os.kill(os.getpid(), 9), src=0)"
-    statuses, logs = run(script, SLOW)
+    statuses, logs = run(tmp_path, script, SLOW)
     assert statuses == [-9, 1] and "gone without a word" in logs[1], logs
 
 
-def test_ranks_that_openmp_has_bound_to_one_core_are_warned_about(run):
+def test_ranks_that_openmp_has_bound_to_one_core_are_warned_about(tmp_path):
     script = """
         from pyg_neutron.distributed import joining
         joining.bound_core = lambda: [4, 6, 4][rank]
         Group.join()
     """
-    statuses, logs = run(script, size=3)
+    statuses, logs = run(tmp_path, script, size=3)
     assert statuses == [0, 0, 0] and logs[:2] == ["", ""]
     assert "several ranks to core 4" in logs[2] and "Unset OMP_PLACES" in logs[2]
 

@@ -6,6 +6,7 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
+from scripts import run
 from torch import nn
 from torch_geometric.nn import GATConv, GATv2Conv, GCNConv, GINConv, SAGEConv
 
@@ -149,8 +150,10 @@ def stray_on_the_stand_in():
 
 
 @needs_stand_in
-def test_nor_does_it_on_a_device_whose_data_the_host_cannot_read():
-    pn.launch(stray_on_the_stand_in, nprocs=2)
+def test_nor_does_it_on_a_device_whose_data_the_host_cannot_read(tmp_path):
+    run(
+        tmp_path, f"import workers; workers.load({__file__!r}).stray_on_the_stand_in()"
+    ).assert_passed()
 
 
 @pytest.mark.ranks(2)

@@ -1,24 +1,19 @@
-"""Trains on two hosts that share no folder: network namespaces, joined by a cable and nothing else.
+"""Trains on two hosts that share no folder.
 
-python benchmarks/hosts.py --kill
-
-It needs Linux, `ip` and `unshare`. Everything is made inside a new user namespace, so it needs no
-privileges and changes nothing on the machine.
+In the long form they are network namespaces, joined by a cable and nothing else. That needs Linux,
+`ip` and `unshare`. All is made inside a new user namespace, so nothing changes on the machine.
 """
 
-import argparse
 import os
 import shlex
 import subprocess
-import sys
-import tempfile
-from pathlib import Path
 
 import psutil
+import pytest
+from scripts import run
+from system.runs import TORCHRUN, TRAIN, assert_same_run, epochs_saved, finish, is_alive, wait_for
 
 import pyg_neutron as pn
-
-from kills import TORCHRUN, TRAIN, assert_same_run, epochs_saved, finish, is_alive, wait_for
 
 ISOLATED = ["unshare", "--user", "--map-root-user", "--net", "--mount", "sh", "-ec"]
 NETWORK = """
@@ -47,7 +42,7 @@ def is_possible():
         return False
 
 
-def train(folder, kill=False):
+def train(folder, kill):
     """Returns the run's folder on the first host. With `kill`, the second loses its rank once."""
     torchrun = [*TORCHRUN, "--nnodes=2", "--master-addr=192.0.2.10", f"--max-restarts={kill:d}"]
     words = {"torchrun": shlex.join(torchrun), "train": shlex.join([*TRAIN, "--out=run"])}
@@ -58,9 +53,9 @@ def train(folder, kill=False):
     shell = psutil.Popen(
         [*ISOLATED, script + "wait $host0\nwait $host1"], cwd=folder, env=environment
     )
-    run, family = folder / "host0" / "run", [shell]
+    out, family = folder / "host0" / "run", [shell]
     try:
-        wait_for(lambda: epochs_saved(run) > 0 or shell.poll() is not None, "a checkpoint")
+        wait_for(lambda: epochs_saved(out) > 0 or shell.poll() is not None, "a checkpoint")
         family += shell.children(recursive=True)
         if kill:
             agent = next(x for x in shell.children() if "--node-rank=1" in x.cmdline())
@@ -71,17 +66,34 @@ def train(folder, kill=False):
             for member in [*process.children(recursive=True), process]:
                 member.kill()
     assert not (folder / "host1" / "run").exists()
-    return run
+    return out
 
 
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("--kill", action="store_true", help="kill the second host's rank once")
-    kill = parser.parse_args().kill
+@pytest.mark.long
+@pytest.mark.parametrize("kill", [False, True])
+def test_torchrun_on_two_network_namespaces(tmp_path, kill):
     if not is_possible():
-        sys.exit("This needs 'ip', 'unshare' and the right to make user namespaces")
-    with tempfile.TemporaryDirectory() as name:
-        run = train(Path(name), kill)
-        pn.launch(finish, Path(name, "whole"))
-        assert_same_run(run, Path(name, "whole"))
-    print("Two hosts ended with the weights of two ranks on one host, bit for bit")
+        pytest.skip("needs network namespaces")
+    out = train(tmp_path, kill)
+    pn.launch(finish, [tmp_path / "whole"])
+    assert_same_run(out, tmp_path / "whole")
+
+
+def test_slurm_s_tasks_in_folders_of_their_own(tmp_path):
+    script = """
+        import socket
+        from system.runs import finish
+
+        os.environ["SLURM_PROCID"] = os.environ.pop("RANK")
+        os.environ["SLURM_STEP_NUM_TASKS"] = os.environ.pop("WORLD_SIZE")
+        socket.gethostname = lambda: f"host{rank}"
+        os.mkdir(f"{folder}/host{rank}")
+        os.chdir(f"{folder}/host{rank}")
+        finish(["run"])
+        assert Group.join().spans_hosts
+        Group.join().spans_hosts = False
+        finish([f"{folder}/whole"])
+    """
+    run(tmp_path, script).assert_passed()
+    assert_same_run(tmp_path / "host0" / "run", tmp_path / "whole")
+    assert not any((tmp_path / "host1").iterdir())

@@ -6,8 +6,6 @@ import textwrap
 import time
 from typing import NamedTuple
 
-import pytest
-
 # Forked from one import, each rank begins and ends as `python script.py` does.
 RANK = """
 import atexit, ctypes, os, sys, time, warnings
@@ -45,29 +43,24 @@ class Outcome(NamedTuple):
         assert all(text in log for log in self.logs for text in texts), "\n".join(self.logs)
 
 
-@pytest.fixture
-def run(tmp_path):
-    def run(script, before="", size=2):
-        context = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload(["pyg_neutron", "pytest"])
-        with socket.create_server(("127.0.0.1", 0)) as free:
-            names = {"port": str(free.getsockname()[1]), "folder": str(tmp_path), "size": size}
-        names |= {"script": textwrap.dedent(script).strip(), "before": textwrap.dedent(before)}
-        ranks = [
-            context.Process(target=exec, args=(RANK, {**names, "rank": r})) for r in range(size)
-        ]
-        try:
-            for process in ranks:
-                process.start()
-            deadline = time.monotonic() + 100
-            for process in ranks:
-                process.join(max(0, deadline - time.monotonic()))
-            statuses = [process.exitcode for process in ranks]
-        finally:
-            for process in filter(lambda process: process.is_alive(), ranks):
-                process.kill()
-        logs = [(tmp_path / f"{rank}.log").read_text() for rank in range(size)]
-        assert None not in statuses, f"A rank hangs: {logs}"
-        return Outcome(statuses, logs)
-
-    return run
+def run(folder, script, before="", size=2):
+    """Each rank runs `before` and then `script`, which may use `rank`, `size` and `folder`."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["pyg_neutron", "pytest"])
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        names = {"port": str(free.getsockname()[1]), "folder": str(folder), "size": size}
+    names |= {"script": textwrap.dedent(script).strip(), "before": textwrap.dedent(before)}
+    ranks = [context.Process(target=exec, args=(RANK, {**names, "rank": r})) for r in range(size)]
+    try:
+        for process in ranks:
+            process.start()
+        deadline = time.monotonic() + 100
+        for process in ranks:
+            process.join(max(0, deadline - time.monotonic()))
+        statuses = [process.exitcode for process in ranks]
+    finally:
+        for process in filter(lambda process: process.is_alive(), ranks):
+            process.kill()
+    logs = [(folder / f"{rank}.log").read_text() for rank in range(size)]
+    assert None not in statuses, f"A rank hangs: {logs}"
+    return Outcome(statuses, logs)

@@ -1,19 +1,13 @@
-"""Trains for many epochs on 2 ranks, and follows each rank's memory, tensors and open files.
-
-python benchmarks/endurance.py --epochs 500
-"""
+"""Trains for many epochs on 2 ranks, and follows each rank's memory, tensors and open files."""
 
 import argparse
 import gc
-import tempfile
-from pathlib import Path
 
 import psutil
+import pytest
 import torch
-import torch.distributed as dist
 import torch.nn.functional as F
 from torch_geometric.nn.models import GAT, GCN
-from tqdm import trange
 
 import pyg_neutron as pn
 from pyg_neutron.cli.models import build_model
@@ -30,7 +24,7 @@ def sample():
 
 
 def follow(case, nodes, epochs, folder):
-    """For each rank, five samples. An epoch trains and evaluates, and every tenth saves."""
+    """Five samples. An epoch trains and evaluates, and every tenth saves."""
     torch.manual_seed(0)
     budget = "32MiB" if case == "budget" else None
     data, plan = pn.FeatureSlicedData.from_data(communities(nodes), memory_budget=budget), None
@@ -46,7 +40,7 @@ def follow(case, nodes, epochs, folder):
         plan = pn.make_plan(model, data, strategy="task", hardware=rates)
         data = plan.place(data)
     optimizer, samples = torch.optim.Adam(pn.parallelize(model, plan).parameters(), 0.01), []
-    for epoch in trange(1, epochs + 1, desc=case, mininterval=10, disable=dist.get_rank() > 0):
+    for epoch in range(1, epochs + 1):
         optimizer.zero_grad()
         out = model.train()(data.x, data.edge_index)
         F.cross_entropy(out[data.train_mask], data.y[data.train_mask]).backward()
@@ -55,26 +49,31 @@ def follow(case, nodes, epochs, folder):
             out = model.eval()(data.x, data.edge_index)
             (out.argmax(1) == data.y)[data.val_mask].float().mean().item()
         if epoch % min(10, epochs // 5) == 0:
-            pn.save_checkpoint(Path(folder, "checkpoint.pt"), model, optimizer, epoch=epoch)
+            pn.save_checkpoint(folder / "checkpoint.pt", model, optimizer, epoch=epoch)
         if epoch % (epochs // 5) == 0:
             samples.append(sample())
-    ranks = [None] * dist.get_world_size()
-    dist.all_gather_object(ranks, samples)
-    return ranks
+    return samples
 
 
-def report(args, folder):
-    for case in args.cases:
-        for rank, samples in enumerate(follow(case, args.nodes, args.epochs, folder)):
-            rows = (f"{key} " + " ".join(f"{x[key]:.5g}" for x in samples) for key in samples[0])
-            if dist.get_rank() == 0:
-                print(f"{case}, rank {rank}: {'; '.join(rows)}")
+def assert_no_growth(first, last):
+    assert last["files"] <= first["files"] and last["threads"] <= first["threads"]
+    # gloo's two threads may each still hold the two tensors of their last collective.
+    assert last["tensors"] <= first["tensors"] + 4
 
 
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("--epochs", type=int, default=500)
-    parser.add_argument("--nodes", type=int, default=5000)
-    parser.add_argument("--cases", nargs="+", choices=CASES, default=CASES)
-    with tempfile.TemporaryDirectory() as name:
-        pn.launch(report, parser.parse_args(), name)
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("case", CASES)
+def test_nothing_piles_up_in_ten_epochs(tmp_path, case):
+    first, *_, last = follow(case, 100, 10, tmp_path)
+    assert_no_growth(first, last)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("case", CASES)
+def test_nothing_piles_up_in_500_epochs(tmp_path, case):
+    def train():
+        first, *_, last = follow(case, 5000, 500, tmp_path)
+        assert_no_growth(first, last)
+        assert last["MiB"] < first["MiB"] + 8, (first, last)
+
+    pn.launch(train)
