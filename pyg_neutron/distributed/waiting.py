@@ -61,7 +61,10 @@ def timeout_of(handle: Any) -> timedelta | None:
 
 @contextmanager
 def patiently(handle: dist.ProcessGroup | None) -> Iterator[None]:
-    """Lifts the group's timeout. A rank that fails or is killed meanwhile is noticed as ever."""
+    """Lifts the group's timeout. A rank that fails or is killed meanwhile is noticed as ever.
+
+    On torch 2.8, gloo keeps the timeout that it started with.
+    """
     usual = None if handle is None else timeout_of(handle)
     if usual is None or usual >= LONG:
         yield

@@ -95,6 +95,7 @@ dist.distributed_c10d._set_pg_timeout(timedelta(seconds=0.8))
 """
 
 
+@pytest.mark.skipif(torch.__version__ < "2.9", reason="gloo's timeout is fixed there")
 def test_the_others_wait_for_rank_0_beyond_the_timeout_but_not_in_a_step(tmp_path):
     script = """
         import pytest
