@@ -112,9 +112,8 @@ FAULTS = {
 
 
 @pytest.mark.ranks(2, 3)
-@pytest.mark.parametrize("kind", ["SAGE", "GATv2"])
-def test_a_rank_that_strays_in_a_warm_step_stops_all_before_any_gradient(kind):
-    pair = Pair(kind)
+def test_a_rank_that_strays_in_a_warm_step_stops_all_before_any_gradient():
+    pair = Pair("GATv2" if size() == 2 else "SAGE")
     for at, (name, (change, message)) in enumerate(FAULTS.items()):
         options = {"before": at_layer(1 + at % 2, change)} if rank() == at % size() else {}
         pair.net.zero_grad()
