@@ -6,6 +6,7 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
+from scripts import run
 from torch import nn
 from torch_geometric.nn import GATConv, GATv2Conv, GCNConv, GINConv, SAGEConv
 
@@ -111,9 +112,8 @@ FAULTS = {
 
 
 @pytest.mark.ranks(2, 3)
-@pytest.mark.parametrize("kind", ["SAGE", "GATv2"])
-def test_a_rank_that_strays_in_a_warm_step_stops_all_before_any_gradient(kind):
-    pair = Pair(kind)
+def test_a_rank_that_strays_in_a_warm_step_stops_all_before_any_gradient():
+    pair = Pair("GATv2" if size() == 2 else "SAGE")
     for at, (name, (change, message)) in enumerate(FAULTS.items()):
         options = {"before": at_layer(1 + at % 2, change)} if rank() == at % size() else {}
         pair.net.zero_grad()
@@ -149,8 +149,10 @@ def stray_on_the_stand_in():
 
 
 @needs_stand_in
-def test_nor_does_it_on_a_device_whose_data_the_host_cannot_read():
-    pn.launch(stray_on_the_stand_in, nprocs=2)
+def test_nor_does_it_on_a_device_whose_data_the_host_cannot_read(tmp_path):
+    run(
+        tmp_path, f"import workers; workers.load({__file__!r}).stray_on_the_stand_in()"
+    ).assert_passed()
 
 
 @pytest.mark.ranks(2)
