@@ -8,9 +8,9 @@ from statistics import median
 
 import torch
 import torch.distributed as dist
-from harness import CORES, Job, Meter, Suite
 
 from cases import CASES, CSR, EDGE_INDEX, METIS, OURS, Case
+from harness import CORES, Job, Meter, Suite
 from systems import SYSTEMS
 from workloads import SHAPES, partition, store
 

@@ -14,19 +14,19 @@ from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
 
+import torch
+
+import accuracy
 import budgets
+import counts
 import epochs
 import gpu
 import importing
+import link
 import papers
 import planning
-import torch
-from harness import CORES, trial
-
-import accuracy
-import counts
-import link
 import report
+from harness import CORES, trial
 from workloads import SHAPES
 
 HERE = Path(__file__).parent

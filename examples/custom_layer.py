@@ -2,10 +2,9 @@
 
 import torch
 import torch.nn.functional as F
+from gcn import generated, log
 
 import pyg_neutron as pn
-
-from gcn import generated, log
 
 
 class MeanMaxConv(torch.nn.Module):

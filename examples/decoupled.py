@@ -4,11 +4,10 @@ from itertools import pairwise
 
 import torch
 import torch.nn.functional as F
+from gcn import generated, log
 from torch_geometric.nn import BatchNorm, GCNConv
 
 import pyg_neutron as pn
-
-from gcn import generated, log
 
 data = pn.FeatureSlicedData.from_data(generated())
 modules = [torch.nn.Dropout(0.3)]

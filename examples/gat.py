@@ -2,11 +2,10 @@
 
 import torch
 import torch.nn.functional as F
+from gcn import generated, log
 from torch_geometric.nn.models import GAT
 
 import pyg_neutron as pn
-
-from gcn import generated, log
 
 data = pn.FeatureSlicedData.from_data(generated())
 model = pn.parallelize(GAT(data.num_features, 32, 2, 5, v2=True, heads=4, dropout=0.3))

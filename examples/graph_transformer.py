@@ -2,11 +2,10 @@
 
 import torch
 import torch.nn.functional as F
+from gcn import generated, log
 from torch_geometric.nn import TransformerConv
 
 import pyg_neutron as pn
-
-from gcn import generated, log
 
 WIDTH, HEADS = 32, 4
 

@@ -2,13 +2,12 @@
 
 import torch
 import torch.nn.functional as F
+from gcn import log
 from torch_geometric.data import Data
 from torch_geometric.nn import GCNConv
 from torch_geometric.utils import to_undirected
 
 import pyg_neutron as pn
-
-from gcn import log
 
 NODES, COMMUNITY = 2000, 50
 

@@ -6,12 +6,11 @@ has only its share of those.
 
 import torch
 import torch.nn.functional as F
+from gcn import log
 from torch_geometric.data import Data
 from torch_geometric.utils import grid, remove_self_loops, scatter
 
 import pyg_neutron as pn
-
-from gcn import log
 
 SIDE, WIDTH = 24, 16
 

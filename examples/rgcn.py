@@ -2,11 +2,10 @@
 
 import torch
 import torch.nn.functional as F
+from gcn import generated, log
 from torch_geometric.nn import RGCNConv
 
 import pyg_neutron as pn
-
-from gcn import generated, log
 
 
 class RGCN(torch.nn.Module):

@@ -69,7 +69,13 @@ def test_gcn_on_cora(tmp_path):
 
 
 def test_the_gpu_benchmark_gives_pyg_s_loss(tmp_path):
-    options = ["--suites=gpu", "--only=GATv2 Cora", "--rounds=1", "--seconds=0", f"--output={tmp_path}"]
+    options = [
+        "--suites=gpu",
+        "--only=GATv2 Cora",
+        "--rounds=1",
+        "--seconds=0",
+        f"--output={tmp_path}",
+    ]
     output = run("benchmarks/run.py", *options, *["--device=cpu"] * (not torch.cuda.is_available()))
     ours, theirs = map(float, re.findall(r"([\d.]+) \|$", output, re.M))
     assert ours == pytest.approx(theirs, rel=1e-5)

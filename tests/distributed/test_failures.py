@@ -1,8 +1,8 @@
 """Scripts that go wrong on one rank, with no launcher to stop the others."""
 
 import pytest
-from scripts import run
 
+from scripts import run
 from support import needs_stand_in
 
 READY = """

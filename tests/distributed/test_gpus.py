@@ -1,8 +1,8 @@
 """Each rank's GPU and the backend. What torch reports of GPUs is made up, and gloo carries all."""
 
 import pytest
-from scripts import run
 
+from scripts import run
 from support import needs_stand_in
 
 HELPERS = """

@@ -8,9 +8,10 @@ from unittest import mock
 
 import pytest
 import torch
-from scripts import run
 
 from pyg_neutron.distributed import Group
+
+from scripts import run
 
 SRUN = {"SLURM_PROCID": "0", "SLURM_NTASKS": "2", "SLURM_STEP_NUM_TASKS": "2"}
 LOOPBACK = {"RANK": "0", "WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}

@@ -6,12 +6,12 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
-from scripts import run
 from torch import nn
 from torch_geometric.nn import GATConv, GATv2Conv, GCNConv, GINConv, SAGEConv
 
 import pyg_neutron as pn
 
+from scripts import run
 from support import (
     assert_equal_on_all_ranks,
     assert_same,

@@ -10,10 +10,11 @@ import subprocess
 
 import psutil
 import pytest
-from scripts import run
-from system.runs import TORCHRUN, TRAIN, assert_same_run, epochs_saved, finish, is_alive, wait_for
 
 import pyg_neutron as pn
+
+from scripts import run
+from system.runs import TORCHRUN, TRAIN, assert_same_run, epochs_saved, finish, is_alive, wait_for
 
 ISOLATED = ["unshare", "--user", "--map-root-user", "--net", "--mount", "sh", "-ec"]
 NETWORK = """

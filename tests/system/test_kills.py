@@ -10,6 +10,10 @@ from contextlib import suppress
 import psutil
 import pytest
 import torch.distributed as dist
+
+import pyg_neutron as pn
+
+from support import rank
 from system.runs import (
     EPOCHS,
     TORCHRUN,
@@ -20,10 +24,6 @@ from system.runs import (
     is_alive,
     wait_for,
 )
-
-import pyg_neutron as pn
-
-from support import rank
 
 CASES = [  # What starts the ranks, what is killed, and when.
     ("--ranks", "rank 0", "save"),
