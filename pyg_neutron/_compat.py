@@ -7,6 +7,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from datetime import timedelta
 from functools import partial
 from multiprocessing.context import get_spawning_popen
 from typing import Any
@@ -231,3 +232,15 @@ def wrap_metric_sync(metric_class: Any, wrapper: Callable[..., None]) -> None:
         wrapper(metric, dist_sync_fn, partial(join, metric, process_group=process_group))
 
     metric_class._sync_dist = sync
+
+
+def timeout_of(group: Any) -> timedelta | None:
+    """That of a process group of gloo or NCCL."""
+    for backend in map(group._get_backend, group._device_types):
+        if type(backend).__name__ in ("ProcessGroupGloo", "ProcessGroupNCCL"):
+            return backend.options._timeout
+    return None
+
+
+def set_timeout(timeout: timedelta, group: Any) -> None:
+    dist.distributed_c10d._set_pg_timeout(timeout, group)

@@ -88,22 +88,42 @@ def _compare_encodings(name: str, ours: Any, theirs: Any) -> list[str]:
         return []
     if theirs is None:
         return [f"{name} does not record its columns, so they must be encoded as the run's were"]
-    old, new = (encoding["nodes"][""]["x"] for encoding in (ours, theirs))
-    if old is not None and new is not None:
-        are_named = all(x["numbers"] and isinstance(x["numbers"][0], str) for x in (old, new))
-        uses_means = new["deviation"] is not None or new["fill"] == "mean"
-        for what, differs in {
-            "other columns, or another order": are_named and old["numbers"] != new["numbers"],
-            "other categories": old["categories"] != new["categories"],
-            "another scaling": old["deviation"] != new["deviation"],
-            "other means": uses_means and old["mean"] != new["mean"],
-            "gaps that were filled in another way": old["fill"] != new["fill"] is not None,
-        }.items():
-            if differs:
-                raise ValueError(f"The features of {name} do not fit the run: {what}. {_LIKE}")
+    if what := _difference(ours, theirs):
+        raise ValueError(f"The features of {name} do not fit the run: {what}. {_LIKE}")
     if ours["undirected"] != theirs["undirected"]:
         return [f"only one of {name} and the run's graph was converted with --undirected"]
     return []
+
+
+def _difference(ours: Any, theirs: Any) -> str | None:
+    """How the features of two encodings differ."""
+    old, new = (encoding and encoding["nodes"][""]["x"] for encoding in (ours, theirs))
+    if old is None or new is None:
+        return None
+    are_named = all(x["numbers"] and isinstance(x["numbers"][0], str) for x in (old, new))
+    uses_means = new["deviation"] is not None or new["fill"] == "mean"
+    differences = {
+        "other columns, or another order": are_named and old["numbers"] != new["numbers"],
+        "other categories": old["categories"] != new["categories"],
+        "another scaling": old["deviation"] != new["deviation"],
+        "other means": uses_means and old["mean"] != new["mean"],
+        "gaps that were filled in another way": new["fill"] not in (None, old["fill"]),
+    }
+    return next((what for what, differs in differences.items() if differs), None)
+
+
+def check_resumed(folder: Path, saved: dict[str, Any] | None, inputs: dict[str, Any]) -> None:
+    """Weights that were trained on two encodings would fit neither."""
+    if saved is None:
+        return
+    what = _difference(saved["encoding"], inputs["encoding"])
+    for key, other in [("class_names", "other class names"), ("nodes", "other nodes")]:
+        what = other if saved[key] != inputs[key] else what
+    if what is not None:
+        raise ValueError(
+            f"The graph is not the one that {folder} was trained on: it has {what}. Pass "
+            "--overwrite, or give --out another folder"
+        )
 
 
 def decoding_of(run: dict[str, Any], data: Any, folder: Path) -> Decoding:

@@ -74,7 +74,9 @@ def _whole(x: Tensor) -> Tensor:
 class Problem:
     """Prediction for nodes. A node whose label is NaN, or a negative class, is in no split."""
 
-    def __init__(self, data: Any, task: str, class_weights: str = "none") -> None:
+    def __init__(
+        self, data: Any, task: str, class_weights: str = "none", encoding: Any = None
+    ) -> None:
         check_labels(data)
         y = data.y.reshape(len(data.y), -1)
         filled = y.nan_to_num(0.0) if y.is_floating_point() else y.long()
@@ -92,6 +94,11 @@ class Problem:
                 "Leave it out"
             )
         known = y >= 0 if self.task == "classes" else y == y
+        # `convert` writes -1 for a missing whole number, and its `encoding` says if it has.
+        may_have_gaps = self.task == "regression" and low == -1 and not y.is_floating_point()
+        if may_have_gaps and encoding is not None and encoding["nodes"][""]["has_unlabelled"]:
+            known = y != -1
+        self.is_in_doubt = may_have_gaps and encoding is None
         self.masks, self.is_random = _splits(data, _whole(known.all(1)))
         y = filled[:, 0].long() if self.task == "classes" else filled.float()
         self.targets = {name: y[mask] for name, mask in self.masks.items()}

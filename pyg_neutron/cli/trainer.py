@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 import math
 import time
-from functools import reduce
+from functools import partial, reduce
 from typing import Any
 
 import torch
@@ -18,7 +18,7 @@ from ..io.checkpoint import load_checkpoint, save_checkpoint
 from ..nn.parallelize import parallelize
 from . import folder
 from .diagnosis import feature_warnings
-from .inputs import record_inputs
+from .inputs import check_resumed, record_inputs
 from .memory import TOY_NODES, UNLIMITED, within_budget
 from .models import MODEL, Network, flag
 from .outputs import write_outputs
@@ -27,6 +27,7 @@ from .running import say
 
 # A resumed run must have the same.
 SETTINGS = (*MODEL, "lr", "weight_decay", "seed", "class_weights")
+CHUNKS = 4
 FEW = 0.1  # Up to this share of the nodes, their receptive field is worth taking.
 FIELDS = 256  # Bytes for each node that a budget must have free for two fields.
 
@@ -43,8 +44,11 @@ class Trainer:
         data = open_graph(args.graph, args.root, memory_budget=budget, device=args.device)
         check_labels(data)
         data = within_budget(data, args)
-        self.problem = Problem(data, args.task, args.class_weights)
         encoding = encoding_of_graph(args.graph, args.root)
+        problem_on = partial(
+            Problem, task=args.task, class_weights=args.class_weights, encoding=encoding
+        )
+        self.problem = problem_on(data)
         inputs = record_inputs(data, self.problem, encoding)
 
         torch.manual_seed(args.seed)
@@ -53,6 +57,8 @@ class Trainer:
         say(f"{args.graph}: {graph}. Task: {self.problem.task}. Ranks: {group.size}")
         for warning in () if network.table else feature_warnings(data.x, data.y, encoding):
             say(warning)
+        if self.problem.is_in_doubt:
+            say("Warning: -1 is learned as a value. If it means no label, convert the tables again")
         if self.problem.is_random:
             say("It has no split, so the labelled nodes are split 60/20/20 at random")
 
@@ -60,9 +66,11 @@ class Trainer:
         if args.strategy != "tensor":
             from ..planning import make_plan
 
-            say(plan := make_plan(network.chain, data, strategy=args.strategy))
+            # Chunks that followed the probe would round differently from run to run.
+            chunks = CHUNKS if args.strategy in ("task", "hybrid") else None
+            say(plan := make_plan(network.chain, data, strategy=args.strategy, num_chunks=chunks))
             data = plan.place(data)
-            self.problem = Problem(data, args.task, args.class_weights)  # The rows have moved.
+            self.problem = problem_on(data)  # The labels' rows have moved.
         self.data = data
         self.training = self.evaluation = (data, self.problem)
         if network.table is None and (plan is None or plan.strategy == "tensor" or plan.streams):
@@ -85,6 +93,7 @@ class Trainer:
     def _resume(self) -> None:
         saved = load_checkpoint(self.args.out / folder.CHECKPOINT, self.model, self.optimizer)
         self.history = saved.pop("history")
+        check_resumed(self.args.out, saved.get("inputs"), self.state["inputs"])
         self.state |= saved
         with Agreement(self.group, "train"):
             if self.group.rank == 0 and (before := self.state["epoch"] - len(self.history)):
@@ -95,21 +104,17 @@ class Trainer:
         say(f"Resumed after epoch {self.state['epoch']}")
 
     def _write_metrics(self) -> None:
-        columns, rows = (
-            ["epoch", "loss", "seconds", *self.problem.columns],
-            self.history[self.written :],
-        )
-        with Agreement(self.group, "train"):
+        columns = ["epoch", "loss", "seconds", *self.problem.columns]
+        rows = self.history[self.written :]
+        with Agreement(self.group, "writing the metrics"):
             if self.group.rank == 0:
                 folder.write_metrics(self.args.out, columns, rows, appends=self.written > 0)
         self.written = len(self.history)
 
     def _save(self, is_last: bool) -> None:
         """Only the last checkpoint has all rows, or each would take longer than the one before."""
-        path, rows = (
-            self.args.out / folder.CHECKPOINT,
-            self.history[0 if is_last else self.written :],
-        )
+        path = self.args.out / folder.CHECKPOINT
+        rows = self.history if is_last else self.history[self.written :]
         save_checkpoint(path, self.model, self.optimizer, **self.state, history=rows)
         self._write_metrics()
         if self.group.rank == 0:

@@ -11,8 +11,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from .. import _compat
 from . import failures
-from .waiting import LONG, Gathering, timeout_of
+from .waiting import LONG, Gathering
 
 _ADVICE = (
     "Start one rank for each GPU (torchrun's --nproc-per-node, srun's --ntasks-per-node), let "
@@ -118,7 +119,7 @@ class Gpus:
 
     def _gather(self, subject: str, value: Any) -> list[Any]:
         assert self.handle is not None
-        watch, seconds = failures.watch(), (timeout_of(self.handle) or LONG).total_seconds()
+        watch, seconds = failures.watch(), (_compat.timeout_of(self.handle) or LONG).total_seconds()
         name, rank = f"gpus/{self.handle.group_name}/{subject}", self.handle.rank()
         gathering = Gathering(watch.store, name, value, rank, len(self.ranks), seconds)
         watch.wait(gathering, 0)

@@ -12,6 +12,8 @@ from typing import Any
 
 import torch.distributed as dist
 
+from .. import _compat
+
 LONG = timedelta(days=1)
 
 
@@ -51,26 +53,18 @@ class Gathering:
         return [json.loads(self.store.get(key)) for key in self.keys]
 
 
-def timeout_of(handle: Any) -> timedelta | None:
-    """That of a process group of gloo or NCCL. torch has no public way to read it."""
-    for backend in map(handle._get_backend, handle._device_types):
-        if type(backend).__name__ in ("ProcessGroupGloo", "ProcessGroupNCCL"):
-            return backend.options._timeout
-    return None
-
-
 @contextmanager
 def patiently(handle: dist.ProcessGroup | None) -> Iterator[None]:
     """Lifts the group's timeout. A rank that fails or is killed meanwhile is noticed as ever.
 
     On torch 2.8, gloo keeps the timeout that it started with.
     """
-    usual = None if handle is None else timeout_of(handle)
+    usual = None if handle is None else _compat.timeout_of(handle)
     if usual is None or usual >= LONG:
         yield
         return
-    dist.distributed_c10d._set_pg_timeout(LONG, handle)
+    _compat.set_timeout(LONG, handle)
     try:
         yield
     finally:
-        dist.distributed_c10d._set_pg_timeout(usual, handle)
+        _compat.set_timeout(usual, handle)

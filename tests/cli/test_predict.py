@@ -87,6 +87,22 @@ def test_a_graph_that_does_not_fit_gets_one_line(tmp_path, monkeypatch):
     ]:
         assert message in run(f"predict {words}", 1)
     assert not Path("predictions.csv").exists()
+    convert(tmp_path, "first", f"--labels first-labels.csv {ENCODE.replace('--scale', '')}")
+    assert "another scaling" in run("train first --epochs 2 --out run --resume", 1)
+
+
+@pytest.mark.parametrize("values", ["100", "-100", "100,1000"])
+def test_a_missing_quantity_is_not_learned_as_a_value(values, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    numbers = np.array(values.split(","), int)
+    Path("e.csv").write_text("".join(f"{at},{at + 1}\n" for at in range(39)))
+    pd.DataFrame(numbers + np.arange(20)[:, None] % 3, range(0, 40, 2)).add_prefix("y").to_csv(
+        "y.csv"
+    )
+    run("convert e.csv g --labels y.csv")
+    run("train g --task regression --epochs 1 --out run")
+    mean = torch.load("run/checkpoint.pt")["extra"]["inputs"]["mean"]
+    assert mean == pytest.approx(numbers + 1, abs=1)
 
 
 def test_learned_vectors_score_only_their_own_nodes(tmp_path, monkeypatch):

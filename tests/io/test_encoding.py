@@ -75,6 +75,14 @@ def test_edges_keep_their_direction_and_attributes_are_encoded(tmp_path):
     assert (found["pairs"], found["edge_attr"]) == ([(9, 8)], [[0, 0, 1]])
 
 
+def test_later_edges_without_a_header_keep_the_chosen_ends(tmp_path):
+    converted(tmp_path, "src,dst,weight\n1,2,5\n", columns={"source": 1, "target": 0})
+    like = (tmp_path / "graph").rename(tmp_path / "first")
+    assert with_warnings(tmp_path, "3,4,5\n", like=like)[0]["pairs"] == [(4, 3)]
+    with pytest.raises(ValueError, match="Choose the ends"):
+        converted(tmp_path, "3,4\n", like=like)
+
+
 def test_arrays_are_scaled_and_must_keep_their_width(tmp_path):
     found = converted(
         tmp_path, "0 1\n", features=np.array([[1, np.nan], [3, 5]]), scale=True, fill=7

@@ -227,6 +227,36 @@ READ = {
     ),
     "KONECT's two types": ("% bip unweighted\n1 1\n1 2\n", {}, {}, "--node-types"),
     "one class in two spellings": (PATH, {"labels": "id,label\n0,Go\n1,go\n"}, {}, "count as two"),
+    "a header in a comment, as told": (
+        "# a\tb\n0\t1\n1\t2\n",
+        {"header": True},
+        {"pairs": [(0, 1), (1, 2)]},
+        "",
+    ),
+    "STRING's header": (
+        "#node1\tnode2\tscore\nA\tB\t0.5\n",
+        {},
+        {"pairs": [("A", "B")], "edge_weight": [0.5]},
+        "",
+    ),
+    "two types in a comment": (
+        "# Gene ID\tDisease ID\n1\t1\n",
+        {},
+        {},
+        "--node-types gene,disease",
+    ),
+    "Neo4j's two types": (
+        ":START_ID(Person)|:END_ID(Post)\n1|1\n",
+        {},
+        {},
+        "--node-types person,post",
+    ),
+    "ids named as an end is": (
+        "movieId,sequel\n10,11\n",
+        {"features": "directorId,movieId\n10,11\n11,10\n"},
+        {"node_id": [11, 10]},
+        "",
+    ),
     "names as labels": (
         PATH,
         {"nodes": "Id,Label,group\n0,Ann,1\n1,Bob,1\n2,Cy,2\n"},
@@ -315,6 +345,9 @@ REFUSED = [
     (text_of([[2**60, 2**61]]), {}, "passed through floats"),
     (f"1.0,{2**53}.0\n", {}, "passed through floats"),
     ({"from": [1.0], "to": [2.0**53]}, {}, "too large to be exact"),
+    (",a,b,c\na,0,1,0\nb,1,0,1\nc,0,1,0\n", {}, "adjacency matrix"),
+    ("user_id,item_id,list\n0,0,0.1,0.2\n1,1,0.3,0.4\n", {"header": True}, "expected 4 cells"),
+    (PATH, {"labels": "id,class\n0,unknown\n1,1\n2,2\n"}, "--missing-label"),
     (PATH, {"labels": LATE}, "'1' and '01' are the same number.*--category label"),
     (PATH, {"features": "id,f\n0,1\n1,\n2,3\n"}, "line 3.*missing.*--fill mean"),
     (PATH, {"features": "a,b\n.5,1\n,\n.5,2\n.5,3\n"}, "line 3: the empty row may be a node"),
@@ -351,6 +384,11 @@ ADVISED = [
     ("src_ip,src_port,dst_ip,dst_port\n1,80,2,443\n", None, "1 -> 2"),
     ("review_id,user_id,shop_id\n7,1,2\n8,1,3\n", None, "1 -> 2"),
     ("n,caller,callee\n1,5,6\n2,6,7\n", None, "5 -> 6"),
+    ("#Drug\tGene\nasa\tcox\nasa\ttbx\n", None, "2 edges: asa -> cox"),
+    ("step,type,nameOrig,balance,nameDest\n0,7,1,50,2\n", None, "1 -> 2"),
+    ("step,customer,merchant,amount\n0,1,2,3.5\n", None, "1 -> 2"),
+    ("# Disease ID\tDisease Name\tGene ID\nC1\tflu\t14\n", None, "C1 -> 14"),
+    (PATH, ("features", "rank,f,user_id\n2,.5,0\n1,.5,1\n0,.5,2\n"), "id         user_id"),
     ("0.5 1 2\n0.7 2 3\n0.1 3 1\n", None, "1 -> 2"),
     ("1700000001 1 2\n1700000002 2 3\n1700000003 3 1\n", None, "1 -> 2"),
     (PATH, ("labels", "id,sure,topic\n0,.5,a\n1,.5,b\n2,.5,a\n"), "2 classes (a: 2, b: 1)"),
@@ -364,7 +402,7 @@ def test_a_refusal_shows_flags_that_settle_it(edges, nodes, summary, tmp_path, c
     command += [f"--{nodes[0]}={saved(tmp_path, *nodes)}"] if nodes else []
     assert main(command) == 1
     (line,) = capsys.readouterr().err.splitlines()
-    assert main(command + shlex.split(re.search(r"\((--[^),]*)", line)[1])) == 0
+    assert main(command + shlex.split(re.search(r"(?:\(|pass )(--[^),]*)", line)[1])) == 0
     assert summary in capsys.readouterr().out
 
 

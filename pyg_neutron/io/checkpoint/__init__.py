@@ -1,6 +1,6 @@
 """Checkpoints that are atomic, and the same for any number of ranks.
 
-Only rank 0 touches the file, so the ranks need no shared folder. `docs/training.md` has the format.
+Only rank 0 touches the file, so the ranks need no shared folder. `docs/formats.md` has the format.
 """
 
 from __future__ import annotations

@@ -70,6 +70,7 @@ class Table:
     rows: int | None = None
     is_typed = True  # Whether the file tells the text "1" from the number 1.
     is_array = False
+    has_own_header = True  # Otherwise the `names` are only what a comment suggests.
     index: Sequence[int] = ()  # The columns that the file declares to be pandas' index.
     texts: Sequence[int] = ()  # The columns that the file declares to be text.
     size: tuple[int, int] | None = None  # The shape of an adjacency matrix.

@@ -24,7 +24,7 @@ class EdgeColumns(Columns):
         self.ends = self.roles["source"] + self.roles["target"]
         self._find_relation()
         self.find_time()
-        is_triple = table.names is None and len(table.sample) == 3
+        is_triple = (table.names is None or not table.has_own_header) and len(table.sample) == 3
         if is_triple and "weight" not in self.settled and not self.asked:
             self.roles["weight"] = [at for at in self.free if table.kinds[at] == "number"]
         self.roles["features"] = [
@@ -33,6 +33,8 @@ class EdgeColumns(Columns):
             if names.plain(self.name(at)) not in ("id", "edgeid") or at in self.asked
         ]
         self.roles = {role: columns for role, columns in self.roles.items() if columns}
+        for type_, at in zip((source.type or [None] * 3)[::2], self.ends, strict=True):
+            source.options.end_names.add((type_, names.plain(self.name(at))))
         if source.type is None and not source.earlier:
             self._warn_of_two_types()
 
@@ -43,7 +45,10 @@ class EdgeColumns(Columns):
         needed = 2 - len(known)
         if len(free) < needed:
             what = "has one column" if table.sample else "has no rows"
-            raise ValueError(f"{table.path} {what}, but edges need a source and a target")
+            advice = ". Commas, tabs, semicolons, bars or spaces separate cells" * bool(
+                table.sample
+            )
+            raise ValueError(f"{table.path} {what}, but edges need a source and a target{advice}")
         likely = [at for at in free[:LOOKED_AT] if self._may_be_end(at)]
         if len(free) == needed or len(likely) < needed or (not known and self._are_ends(*free[:2])):
             likely = free
@@ -57,6 +62,7 @@ class EdgeColumns(Columns):
         else:
             ends = self._ordered(likely[:2])
             if len(free) > 2:
+                self._check_labelled_matrix(ends)
                 self._check_names(free, likely)
                 self._check_values(free, likely)
         self.roles |= {"source": ends[:1], "target": ends[1:]}
@@ -98,7 +104,8 @@ class EdgeColumns(Columns):
         for at in free[: free.index(second) + 1]:
             name = self.name(at)
             if not (self._may_be_end(at) or names.names_relation(name) or self.is_time(at)):
-                self._refuse(f"{name!r} may name the edge or its source", likely[:2])
+                pair = next((x for x in combinations(likely, 2) if self._are_ends(*x)), likely[:2])
+                self._refuse(f"{name!r} may name the edge or its source", [*pair])
         for pair in combinations(likely[:LOOKED_AT], 2):
             about_nodes = all(names.may_name_nodes(self.name(at)) for at in pair)
             if self._are_ends(*pair) and (about_nodes or {*pair} & {first, second}):
@@ -106,7 +113,7 @@ class EdgeColumns(Columns):
         ids = [at for at in likely if names.names_id(self.name(at))]
         is_key = len(set(self.table.sample[first])) == len(self.table.sample[first])
         if len(ids) > 1 and (ids[:2] != [first, second] or (len(ids) > 2 and is_key)):
-            self._refuse("several columns hold ids", [at for at in ids if at != first][:2])
+            self._refuse("several columns hold ids", ids[1:3] if len(ids) > 2 else ids)
 
     def _check_values(self, free: list[int], likely: list[int]) -> None:
         table, (first, second) = self.table, likely[:2]
@@ -137,6 +144,19 @@ class EdgeColumns(Columns):
                 self._refuse(problem, likely[1:3])
             choice = self.source.how_to_choose(table, source=second, target=likely[2])
             warn(f"{table.path}: {problem}. It was read as the source. If it is not, pass {choice}")
+
+    def _check_labelled_matrix(self, ends: list[int]) -> None:
+        """Its columns are named as its rows are, or hold only zeros and ones."""
+        table = self.table
+        if table.names is None:
+            return
+        cells = {cell.removesuffix(".0") for at in ends for cell in table.sample[at]}
+        is_square = is_index(table, 0) and table.sample[0][:2] == table.names[1:3]
+        is_binary = cells <= {"0", "1"} and len(table.sample[0]) > 4 and len(table.sample) > 3
+        if is_square or is_binary:
+            self._refuse(
+                "it may be an adjacency matrix, which SciPy can save as a sparse one", ends
+            )
 
     def _check_shape(self) -> None:
         """An `edge_index` or an adjacency matrix is not a row for each edge."""
@@ -176,7 +196,7 @@ class EdgeColumns(Columns):
         """User 1 and item 1 would be one node."""
         first, second = (self.name(at) for at in self.ends)
         stems = [names.stem(first), names.stem(second)]
-        is_named = (names.names_id(first) and names.names_id(second)) or names.names_item(second)
+        is_named = all("id" in names.words(x) for x in (first, second)) or names.names_item(second)
         is_marked = any("bip" in line.split() for line in self.table.comments)  # As KONECT does.
         are_numbers = all(self.table.kinds[at] == "number" for at in self.ends)
         if are_numbers and ((is_named and all(stems) and stems[0] != stems[1]) or is_marked):

@@ -40,7 +40,7 @@ class Labels:
         self.guessed: set[str] = set()  # The words that were taken for no label.
         self.spellings: dict[float, str] = {}
         self.counts: Counter[float] | None = Counter()  # `None` if the labels are no classes.
-        self.labelled, self.has_warned = 0, False
+        self.labelled, self.lowest, self.has_warned = 0, np.inf, False
         self.is_numeric: bool | None = None  # It stays open while all labels are missing.
         if self.columns[1:] or table.kinds[first] == "list":
             self.is_numeric, self.counts = True, None
@@ -78,6 +78,7 @@ class Labels:
         else:
             self.counts = None
         self.labelled += len(known)
+        self.lowest = known.min(initial=self.lowest)
 
     def _numbers(self, block: Block) -> np.ndarray:
         at, given = self.columns[0], self.source.options.missing_labels
@@ -87,7 +88,13 @@ class Labels:
             cells = block.texts(at)
             is_gap = pc.is_in(pc.utf8_lower(cells), pa.array(self.gaps))
             block.columns[at] = pc.if_else(is_gap, "nan", cells)
-            out = block.numbers(self.columns, np.float64, gaps=None)
+            try:
+                out = block.numbers(self.columns, np.float64, gaps=None)
+            except ValueError as error:
+                raise ValueError(
+                    f"{error}. If it means no label, pass it in missing_labels (--missing-label). "
+                    f"If the labels are classes, pass {self.as_classes}"
+                ) from None
             if len(self.spellings) < MAX_CLASSES:
                 self._check_spellings(block, pc.unique(block.columns[at]).tolist())
         return np.where(np.isin(out, floats(given)), np.nan, out) if given else out
@@ -138,8 +145,16 @@ class Labels:
             raise ValueError(message)
         warn(f"{message}. It was read as no label")
 
+    def gap_value(self, nodes: int) -> float | None:
+        """What the unlabelled ones among `nodes` get, if there are any and all labels are whole."""
+        if self.labelled == nodes:
+            return None
+        return -1 if self.y.shape == (1,) and self.lowest >= -1 else np.nan
+
     def write(self, store: StoreWriter, kind: Any, rows: np.ndarray | None) -> None:
-        labels = label_blocks(self.y, rows, -1 if self.y.shape == (1,) else None)
+        labels = label_blocks(
+            self.y, rows, self.gap_value(self.y.rows if rows is None else len(rows))
+        )
         if self.classes.codes:
             numbers = self.classes.numbers()
             labels = (numbers[y] for y in labels)

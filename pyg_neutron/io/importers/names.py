@@ -25,7 +25,7 @@ _USUAL = {
 _ROLE_OF = {name: role for role, names in _USUAL.items() for name in names.split()}
 # These words, as in `from_account`, only settle the order of two ends.
 _SIDES = {
-    "source": "source src from start origin sender",
+    "source": "source src from start origin orig sender",
     "target": "target tgt dst dest destination to end receiver recipient",
 }
 _SIDE_OF = {word: side for side, words in _SIDES.items() for word in words.split()}
@@ -35,7 +35,9 @@ _ITEMS = "item product movie book song track business article"
 _RELATIONS = "relation rel relationship predicate edgetype reltype relationtype relationid"
 _TIMES = "time timestamp ts date datetime unixtime"
 _COUNTERS = "id index idx row rowid rownumber no nr number key edge edgeid eid edgeindex linkid"
-_MEASURES = "rating score value amount count year label type sign distance length cost"
+_MEASURES = (
+    "rating score value amount count label type sign distance length cost year month day step"
+)
 
 
 def plain(name: str) -> str:

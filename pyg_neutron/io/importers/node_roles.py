@@ -6,7 +6,7 @@ from typing import NoReturn
 
 from .blocks import Table, warn
 from .cells import counts_rows, filled, is_padded, is_whole, mostly
-from .names import MASKS, names_id
+from .names import MASKS, names_id, plain, stem
 from .options import Source
 from .roles import Columns, is_index
 
@@ -133,8 +133,11 @@ class NodeColumns(Columns):
         rest = [at for at in rest if not is_index(table, at)]
         named = [at for at in rest if names_id(self.name(at))]
         keys = [at for at in named if self._differ(at)]
+        if len(own := [at for at in keys if self._names_these_nodes(at)]) == 1:
+            return own[0]
         if rest and not index:
-            if keys and rest[0] not in named and counts_rows(table.sample[rest[0]]):
+            is_number = table.kinds[rest[0]] == "number"
+            if keys and rest[0] not in named and is_number and self._like_ids(rest[0]):
                 self._refuse_ids(keys[0], rest[0])
             is_pair = table.names is None and len(table.sample) == 2 and kind != "features"
             if (
@@ -154,6 +157,13 @@ class NodeColumns(Columns):
         if rivals[:1] == named[:1] == rest[:1] and all(counts_rows(table.sample[x]) for x in index):
             return rest[0]
         self._refuse_ids(rivals[0], index[0] if index else None)
+
+    def _names_these_nodes(self, at: int) -> bool:
+        """Whether an end of the edges has this name, or the name is that of the node type."""
+        name, type_ = self.name(at), self.source.type
+        return (type_, plain(name)) in self.source.options.end_names or stem(name) == plain(
+            type_ or "?"
+        )
 
     def _refuse_ids(self, one: int, other: int | None) -> NoReturn:
         table = self.table

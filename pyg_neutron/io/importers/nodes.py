@@ -206,6 +206,7 @@ class Nodes:
         labels = next((x.labels for x in self.tables if x.labels), None)
         return {
             "text_ids": isinstance(self.ids, Ids) and self.ids.text,
+            "has_unlabelled": labels is not None and labels.labelled < self.count,
             "x": features and features.record(),
             "class_names": labels.classes.names if labels else self.earlier.get("class_names"),
         }

@@ -37,6 +37,7 @@ class Options:
     scale: bool = False
     like: dict[str, Any] | None = None
     sources: list[Source] = field(default_factory=list)
+    end_names: set[tuple[str | None, str]] = field(default_factory=set)  # With their node types.
     matched: set[tuple[str, Column]] = field(default_factory=set)
 
     def __post_init__(self) -> None:
@@ -108,6 +109,9 @@ class Options:
             if (purpose, column) not in self.matched:
                 names = [name for table in tables for name in table.names or ()]
                 found = ", ".join(names[:12]) or "none has a header, and positions count from 0"
+                if str(column).isdigit() and len(tables) > 1:
+                    example = f"{self.sources[-1].names[0]}.{column}"
+                    found += f". A position may need its table, as in {example}"
                 raise ValueError(f"No table has a column {column!r} for {purpose} (found: {found})")
 
 
@@ -172,7 +176,7 @@ class Source:
                 self.options.matched.add((f"the {key}", column))
             elif column is not None and role in ("id", "time"):
                 del found[role]  # It is another table's.
-        for role, column in self.earlier.get("roles", {}).items():
+        for role, column in self._earlier_roles(table).items():
             is_comparable = isinstance(column, str) == (table.names is not None)
             at = find(table, column) if column is not None and is_comparable else None
             is_free = at is not None and at not in found.values()
@@ -182,6 +186,18 @@ class Source:
         if twice := [at for at in taken if taken.count(at) > 1]:
             raise ValueError(f"{table.path}: {table.title(twice[0])} was given two roles")
         return found
+
+    def _earlier_roles(self, table: Table) -> dict[str, Column | None]:
+        """Without the header that the earlier table had, the ends are at the same positions."""
+        roles, ends = self.earlier.get("roles", {}), self.earlier.get("ends")
+        if table.names is not None or ends is None or not self.earlier["header"]:
+            return roles
+        if len(table.sample) != self.earlier["width"] and ends != [0, 1] and not self.chosen():
+            raise ValueError(
+                f"{table.path} has no header, and other columns than the earlier table. Choose the "
+                f"ends, as in {self.how_to_choose(table, source=0, target=1)}"
+            )
+        return roles | {"source": ends[0], "target": ends[1]}
 
     def select(self, option: str, table: Table) -> list[int]:
         """This table's columns among `keep`, `drop` or `categories`."""

@@ -140,6 +140,8 @@ class Columns:
                 roles[role] = table.name(columns[0])
         return {
             "header": table.names and table.names[:2],
+            "width": len(table.sample),
+            "ends": [*self.roles["source"], *self.roles["target"]] if "source" in roles else None,
             "roles": roles,
             "features": []
             if table.is_array

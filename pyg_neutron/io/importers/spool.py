@@ -84,13 +84,13 @@ def tensors(blocks: Iterable[np.ndarray]) -> Iterator[Tensor]:
     return (torch.from_numpy(np.require(rows, requirements=["C", "W"])) for rows in blocks)
 
 
-def label_blocks(labels: Spool, rows: np.ndarray | None, fill: int | None) -> Iterator[np.ndarray]:
-    """Integers if all labels are whole, and `fill` for a missing one. Otherwise floats and NaN."""
+def label_blocks(labels: Spool, rows: np.ndarray | None, gap: float | None) -> Iterator[np.ndarray]:
+    """Floats and NaN, unless all labels are whole and their `gap` is -1 or there is none."""
 
     def is_whole(y: np.ndarray) -> bool:
         whole = (y == y.round()) & (abs(y) < 2**53)
-        return bool((whole if fill is None else whole | np.isnan(y)).all())
+        return bool((whole if gap is None else whole | np.isnan(y)).all())
 
-    if all(map(is_whole, labels.blocks())):
-        return (np.nan_to_num(y, nan=fill or 0).astype(np.int64) for y in labels.take(rows))
+    if gap in (None, -1) and all(map(is_whole, labels.blocks())):
+        return (np.nan_to_num(y, nan=-1).astype(np.int64) for y in labels.take(rows))
     return (y.astype(np.float32) for y in labels.take(rows))

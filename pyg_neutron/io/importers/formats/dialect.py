@@ -10,7 +10,7 @@ from pathlib import Path
 from ..cells import MISSING, SAMPLE_ROWS, is_digits, mostly
 from ..names import INDEX, are_ends, is_about_nodes, plain, side_of
 from ..options import SEPARATORS, Source
-from .rows import QUOTED, Row, rows_of
+from .rows import QUOTED, Row, is_comment, rows_of
 
 _DECIMAL_COMMA = re.compile(r"[-+]?\d[\d.]*,\d+([eE].\d+)?")
 
@@ -143,10 +143,36 @@ class Dialect:
         counts = self.separator != " " and any(is_digits(x) for row in rows[:at] for x in row)
         return None, line if 0 in self.numeric and not counts else self.rows[0][0]
 
+    def header_in_comment(
+        self, above: list[str], header: list[str] | None
+    ) -> tuple[list[str], int] | None:
+        """The names and their line, if they are in a comment, as SNAP and NumPy write them.
+
+        `header` is the row that was taken for one. If only the user's word made it so, they may
+        have meant the comment.
+        """
+        told = self.source.said(self.source.options.header)
+        if header is not None and not (
+            told and not self.is_header(header) and not self._is_words(header)
+        ):
+            return None
+        for line, text in reversed(list(enumerate(above, 1))):
+            cells = next(rows_of(text.lstrip("#% "), self.separator), (0, []))[1]
+            if self.is_header(cells):
+                return cells, line
+            is_last = line == len(above) and is_comment(text) and len(cells) == self.width
+            if is_last and not any(map(is_digits, cells)) and told is not False:
+                is_tight = not text.lstrip("#%").startswith(" ")
+                is_telling = self.kind == "edges" and (is_tight or self.separator == "\t")
+                if (told and is_tight) or (self._is_words(cells) and (told or is_telling)):
+                    return cells, line
+        return None
+
     def _has_row_names(self, at: int, header: bool | None) -> bool:
         """R's `write.table` leaves the column of row names out of the header."""
         (line, above), lines = self.rows[at - 1], self.head.split("\n", self.rows[at][0])
         differ, named = len({row[0] for row in self.body}) == len(self.body), self.is_named(above)
+        differ &= self.body[0][0] != "0"  # R counts from 1.
         quoted = all(lines[n - 1].startswith('"') for n in (line, self.rows[at][0]))
         told = header and (self.numeric or quoted or self.width > 2)
         if differ and (told or (quoted and (named or 0 in self.numeric))):

@@ -38,6 +38,7 @@ class Text(Table):
             raise ValueError(f"{path}, line {line}: not UTF-8 text. Save the file as UTF-8")
         self.dialect: Dialect
         self.header_line: str | None = None
+        self.comment_line = 0  # That of the header, if it is in a comment.
         if isinstance(first, Text):
             self.dialect, self.names, self.header_line = (
                 first.dialect,
@@ -64,9 +65,10 @@ class Text(Table):
             body = [cells for cells in body if cells != self.dialect.header]
         self.sample = [[cells[at] for cells in body] for at in range(self.width)]
         self.decimal_comma = any(_DECIMAL_COMMA.fullmatch(x) for cells in body for x in cells)
-        self.comments = [x for x in head.split("\n", self.start - 1)[:-1] if is_comment(x)]
-        for line, text in enumerate(head.split("\n", self.start - 1)[:-1], 1):
-            if is_comment(text) and self.header_line is None:
+        above = head.split("\n", self.start - 1)[:-1]
+        self.comments = list(filter(is_comment, above))
+        for line, text in enumerate(above, 1):
+            if is_comment(text) and self.header_line is None and line != self.comment_line:
                 self._check_comment(line, text, False)
         if not body and not rows:
             self.sample = []
@@ -82,10 +84,11 @@ class Text(Table):
         """Sets `names`, and `start`, the first line of data."""
         self.names, line = self.dialect.find_header()
         self.start, lines = line, head.split("\n", line)
+        if found := self.dialect.header_in_comment(lines[: line - 1], self.names):
+            self.names, self.comment_line = found
+            self.has_own_header = self.dialect.is_header(self.names)
+            return
         if self.names is None:
-            for comment in lines[: line - 1]:  # SNAP and NumPy put the header here.
-                for _, names in rows_of(comment.lstrip("#% "), self.dialect.separator):
-                    self.names = names if self.dialect.is_header(names) else self.names
             return
         self.start += 1 + sum(name.count("\n") for name in self.names)
         self.dialect.header = next(cells for at, cells in self.dialect.rows if at == line)
@@ -175,7 +178,9 @@ class Text(Table):
             has_text_ids
             or (is_in_body and numbers and all(numbers) and not is_digits(cells[0][1:]))
         ):
-            raise ValueError(f"{message}. Quote the id, or put a space after the comment's mark")
+            name = self.dialect.name
+            advice = "" if is_in_body else f". If it is the header, pass --header-in {name}"
+            raise ValueError(f"{message}. Quote the id, or put a space after its mark{advice}")
 
 
 def _line(path: Path, lines: np.ndarray, row: int) -> str:
