@@ -192,10 +192,8 @@ class Problem:
             yield int((predicted == y).sum()) / len(y)
             if self.pair is not None:
                 negative, positive = self.pair
-                odds, is_positive = (
-                    _whole(out[:, positive] - out[:, negative]),
-                    _whole(y == positive),
-                )
+                odds = _whole(out[:, positive] - out[:, negative])
+                is_positive = _whole(y == positive)
                 yield roc_auc(odds[:, None], is_positive[:, None])
                 yield average_precision(odds, is_positive)
             if self.weights is not None:

@@ -44,6 +44,8 @@ class OpenFile:
     def __init__(self, file: IO[bytes], name: str | None = None) -> None:
         self.descriptor, self.name = file.fileno(), name or file.name
         weakref.finalize(self, file.close)
+        if not hasattr(os, "preadv"):
+            raise OSError("Saved graphs and memory budgets need Linux. On Windows, use WSL")
 
 
 class FileArray:

@@ -218,3 +218,10 @@ def test_the_manual_says_how_to_write_the_format(tmp_path, monkeypatch):
     data = load("triangle")
     assert_same(data.edge_index, torch.tensor([[2, 0, 1], [0, 1, 2]]))
     assert_same(pn.propagate(data.x, data.edge_index), torch.eye(3)[[2, 0, 1]])
+
+
+def test_a_system_that_cannot_read_a_graph_does_not_call_it_damaged(tmp_path, monkeypatch):
+    pn.FeatureSlicedData.from_data(random_data()).save(tmp_path)
+    monkeypatch.delattr("os.preadv")
+    with pytest.raises(OSError, match="use WSL"):
+        pn.FeatureSlicedData.load(tmp_path)

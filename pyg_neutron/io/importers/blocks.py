@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -81,9 +80,6 @@ class Table:
     def blocks(self, columns: Sequence[int] = (), numbers: Sequence[int] = ()) -> Iterator[Block]:
         """Blocks that have at least the `columns`, and the `numbers` for `Block.numbers`."""
         raise NotImplementedError
-
-    def read(self, columns: Sequence[int], numbers: Sequence[int]) -> Iterator[Block]:
-        return islice(self.blocks(columns, numbers), 1 if self.reading.dry_run else None)
 
     @cached_property
     def kinds(self) -> list[Kind]:

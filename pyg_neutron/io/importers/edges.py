@@ -65,10 +65,7 @@ class EdgeTable:
     def read(self, sources: Ids | Positions, targets: Ids | Positions) -> None:
         ends, spools = self.columns.ends, self.spool.attributes
         numbers = self.features.numbers if self.features else []
-        others = (
-            set().union(*self.roles.values()).difference(numbers, self.roles.get("other times", ()))
-        )
-        for block in self.table.read(sorted(others), numbers):
+        for block in self.columns.blocks(numbers):
             if sources is targets:
                 self.spool.pairs.append(sources.find(block, ends))
             else:

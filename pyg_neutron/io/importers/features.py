@@ -46,10 +46,8 @@ class Features:
 
     def _match(self, earlier: dict[str, Any], found: list[int]) -> dict[int, list[str]]:
         """Sets `numbers` in the earlier order, and returns the values of each category."""
-        table, names = (
-            self.table,
-            [*(earlier["numbers"] or ()), *(x for x, _ in earlier["categories"])],
-        )
+        table = self.table
+        names = [*(earlier["numbers"] or ()), *(name for name, _ in earlier["categories"])]
         had_header = any(isinstance(name, str) for name in names)
         if earlier["numbers"] is None or table.is_array or had_header != bool(table.names):
             if earlier["categories"]:

@@ -24,11 +24,8 @@ class Labels:
     """`earlier` has the names of classes that keep their numbers."""
 
     def __init__(self, columns: Columns, earlier: list[str] | None) -> None:
-        self.table, self.source, self.columns = (
-            columns.table,
-            columns.source,
-            columns.roles["label"],
-        )
+        self.table, self.source = columns.table, columns.source
+        self.columns = columns.roles["label"]
         table, first = self.table, self.columns[0]
         self.y = Spool(table.reading, np.float64, (1,))
         self.other = f"If it is no label, pass {self.source.how_to_choose(table, label=None)}"

@@ -56,10 +56,7 @@ class NodeTable:
         numbers = self.features.numbers if self.features else []
         if len(self.roles.get("label", ())) > 1:
             numbers = numbers + self.roles["label"]
-        others = (
-            set().union(*self.roles.values()).difference(numbers, self.roles.get("other times", ()))
-        )
-        for block in self.table.read(sorted(others), numbers):
+        for block in self.columns.blocks(numbers):
             if ids is not None and "id" in self.roles:
                 self._place(block, ids.find(block, self.roles["id"])[:, 0])
             if self.labels:
@@ -150,31 +147,24 @@ class Nodes:
 
     def start(self, store: StoreWriter, reading: Reading, ends: list[tuple[Table, int]]) -> None:
         """Decides what the ids are. `ends` are the columns of edges that hold them."""
-        first, count = (
-            self.first,
-            self.options.by_type("num_nodes", self.options.num_nodes).get(self.type),
-        )
+        given = self.options.by_type("num_nodes", self.options.num_nodes).get(self.type)
         matrix, end = next(((table, at) for table, at in ends if table.size), (None, 0))
-        declare_nodes(store, self.type, count or (first and first.table.rows) or 0)
-        if count is not None:
-            self.ids, self.first = (
-                Positions(count, "num_nodes", matrix.first_id if matrix else 0),
-                None,
-            )
+        if given is not None or matrix is not None:
+            self.first = None
+        first = self.first
+        declare_nodes(store, self.type, given or (first and first.table.rows) or 0)
+        if given is not None:
+            self.ids = Positions(given, "num_nodes", matrix.first_id if matrix else 0)
         elif matrix and matrix.size:
             self.ids = Positions(matrix.size[end], str(matrix.path), matrix.first_id)
-            self.first = None
-        elif first is None or "id" in first.roles:
-            self.ids = Ids(
-                reading, self._are_texts([(first.table, first.roles["id"][0])] if first else ends)
-            )
-            if first is not None:
-                first.load(store, self.ids, True)
-                self.ids.closed = (
-                    ""
-                    if reading.dry_run
-                    else f"column {first.roles['id'][0] + 1} of {first.table.path}"
-                )
+        elif first is None:
+            self.ids = Ids(reading, self._are_texts(ends))
+        elif "id" in first.roles:
+            (column,) = first.roles["id"]
+            self.ids = Ids(reading, self._are_texts([(first.table, column)]))
+            first.load(store, self.ids, True)
+            if not reading.dry_run:  # The first edges may name nodes of later rows.
+                self.ids.closed = f"column {column + 1} of {first.table.path}"
         else:
             first.load(store, None, True)
             _check_empty_rows(first.table)
@@ -184,22 +174,22 @@ class Nodes:
             declare_nodes(store, self.type, self.ids.count)
 
     def _are_texts(self, columns: list[tuple[Table, int]]) -> bool:
+        """Ids that a file declares as text are integers only if they would be printed alike."""
         if self.options.text_ids is not None:
             return self.options.text_ids
-        return self.earlier.get("text_ids") or any(
-            not all(map(is_integer, filled(x.sample[at])))
-            if at in x.texts
-            else are_texts(x.sample[at])
-            for x, at in columns
-        )
+        for table, at in columns:
+            cells = table.sample[at]
+            if not all(map(is_integer, filled(cells))) if at in table.texts else are_texts(cells):
+                return True
+        return self.earlier.get("text_ids", False)
 
     def finish_reading(self, store: StoreWriter) -> None:
         for table in self.tables:
             if table is not self.first:
                 table.load(store, self.ids, False)
-        self.count = (
-            self.first.count if self.first and self.ids.count == MAX_NODES else self.ids.count
-        )
+        self.count = self.ids.count
+        if self.first and self.first.table.reading.dry_run and isinstance(self.ids, Positions):
+            self.count = self.first.count
 
     def record(self) -> dict[str, Any]:
         features = next((x.features for x in self.tables if x.features), None)

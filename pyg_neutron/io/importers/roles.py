@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterator
+from itertools import islice
 
-from .blocks import Table, warn
+from .blocks import Block, Table, warn
 from .cells import filled, floats
 from .names import names_time, plain
 from .options import Source, find
@@ -40,6 +42,12 @@ class Columns:
 
     def name(self, at: int) -> str:
         return self.table.names[at] if self.table.names else ""
+
+    def blocks(self, numbers: list[int]) -> Iterator[Block]:
+        """The rows of the columns that have a role. The `numbers` are wanted only as a matrix."""
+        used = {at for role, some in self.roles.items() if role != "other times" for at in some}
+        blocks = self.table.blocks(sorted(used.difference(numbers)), numbers)
+        return islice(blocks, 1 if self.table.reading.dry_run else None)
 
     def _earlier_features(self) -> list[int]:
         table, names = self.table, self.source.earlier.get("features", ())
@@ -138,13 +146,12 @@ class Columns:
         for role, columns in self.roles.items():
             if len(columns) == 1 and role not in ("features", "other times"):
                 roles[role] = table.name(columns[0])
+        features = [] if table.is_array else self.roles.get("features", [])
         return {
             "header": table.names and table.names[:2],
             "width": len(table.sample),
             "ends": [*self.roles["source"], *self.roles["target"]] if "source" in roles else None,
             "roles": roles,
-            "features": []
-            if table.is_array
-            else [*map(table.name, self.roles.get("features", ()))],
+            "features": [table.name(at) for at in features],
             "left out": [table.name(at) for at in (*self.left_out(), *sorted(self.dropped))][:256],
         }

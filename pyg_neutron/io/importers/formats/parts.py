@@ -67,7 +67,8 @@ class Parts(Table):
         if self.first is not None or len(self.files) == 1 or file.suffix != ".csv":
             return False
         with file.open("rb") as own, self.files[-1].open("rb") as last:
-            return file != self.files[-1] and own.read(1 << 20) == last.readline(1 << 20)
+            content, header = own.read(1 << 20), last.readline(1 << 20)
+        return file != self.files[-1] and content == header and not re.search(rb"\b\d", header)
 
     def blocks(self, columns: Sequence[int] = (), numbers: Sequence[int] = ()) -> Iterator[Block]:
         own = [[at for at in wanted if at < self.width] for wanted in (columns, numbers)]

@@ -40,11 +40,8 @@ class Text(Table):
         self.header_line: str | None = None
         self.comment_line = 0  # That of the header, if it is in a comment.
         if isinstance(first, Text):
-            self.dialect, self.names, self.header_line = (
-                first.dialect,
-                first.names,
-                first.header_line,
-            )
+            self.dialect, self.names = first.dialect, first.names
+            self.header_line = first.header_line
             rows, self.start = list(islice(rows_of(head, self.dialect.separator), SAMPLE_ROWS)), 1
             if rows and rows[0][1] == self.dialect.header:
                 self.start = rows[0][0] + 1
@@ -117,7 +114,7 @@ class Text(Table):
         keeps, heads = np.ones(len(rows.starts), bool), rows.cells.take(rows.starts)
         suspect = _begin_with(heads, b"#% \t,;|\0\xef")
         if self.header_line is not None and self.dialect.header:
-            named = pc.starts_with(heads, self.dialect.header[0])
+            named = pc.equal(pc.ascii_rtrim_whitespace(heads), self.dialect.header[0])
             suspect |= named.to_numpy(zero_copy_only=False)
         for at in np.flatnonzero(suspect):
             line, text = int(first + rows.lines[at]), rows.raw[rows.lines[at]]
@@ -203,12 +200,9 @@ class _TextBlock(Block):
         self, cells: Any, starts: np.ndarray, where: Any, decimal_comma: bool, lists: set[int]
     ) -> None:
         super().__init__(len(starts), where, {})
-        self.cells, self.starts, self.decimal_comma, self.lists = (
-            cells,
-            starts,
-            decimal_comma,
-            lists,
-        )
+        self.cells, self.starts = cells, starts
+        self.decimal_comma = decimal_comma
+        self.lists = lists  # The columns whose cells are lists of numbers.
 
     def column(self, column: int) -> Any:
         if column not in self.columns:
