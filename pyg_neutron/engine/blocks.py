@@ -126,8 +126,6 @@ class Blocks:
 
 
 def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    if x.dim() != 2 or x.size(1) != weight.size(1):
-        return F.linear(x, weight, bias)
     return dense.product(x, weight, bias, x.new_empty(len(x), len(weight)))
 
 

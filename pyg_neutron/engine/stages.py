@@ -10,7 +10,7 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 
 import torch
@@ -126,8 +126,6 @@ class Propagate(Stage):
     bypass: Handover | None = None
     is_causal: bool = False  # Whether edges lead only to later chunks.
     is_reversed: bool = False  # Whether backward takes the chunks from the last to the first.
-    inputs: Values = field(default_factory=dict)
-    outputs: Values = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         passing = self.bypass.inputs if self.bypass else {}

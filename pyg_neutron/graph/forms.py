@@ -38,10 +38,6 @@ class Edges(NamedTuple):
     weight: Tensor | None
     form: Form
 
-    @property
-    def dtype(self) -> torch.dtype | None:
-        return None if self.weight is None else self.weight.dtype
-
 
 class Prepared(Tensor):
     """An `edge_index` that brings its own `Topology`."""

@@ -23,9 +23,8 @@ from .phases import InPhases
 
 
 class Roles(NamedTuple):
-    """Which inputs are the values, the sources' keys and the targets' keys."""
+    """Which inputs are the sources' keys and the targets' keys. The first is always the values."""
 
-    value: int
     source: int
     target: int
 
@@ -40,8 +39,8 @@ def distinct(
     inputs = [value] if source is value else [value, source]
     at = len(inputs) - 1
     if shares_rows and target is source:
-        return inputs, Roles(0, at, at), False
-    return [*inputs, target], Roles(0, at, at + 1), True
+        return inputs, Roles(at, at), False
+    return [*inputs, target], Roles(at, at + 1), True
 
 
 class Attend(EdgeOp):

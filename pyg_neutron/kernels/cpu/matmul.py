@@ -45,7 +45,7 @@ def _update(sums: list[list[Variable]], left: Callable[[int], Value], right: lis
             total.value += vector * factor
 
 
-def _fetch(k: Builder, x: Array, cursor: Variable, lines: int) -> None:
+def _fetch(x: Array, cursor: Variable, lines: int) -> None:
     """Asks for the next few cache lines of the coming block."""
     count = lines * 64 // x.dtype.itemsize
     x.at(cursor.value).prefetch(count, level=2)
@@ -66,7 +66,7 @@ def _linear(
             rows = [x.row(i + row) for row in range(ROWS)]
             sums = [tile.variables(0.0) for _ in rows]
             with k.loop(0, steps * 32, 32) as first:
-                _fetch(k, x, cursor, lines)
+                _fetch(x, cursor, lines)
                 with k.loop(first, (first + 32).min(depth)) as d:
                     _update(sums, lambda row: rows[row][d], tile.load(weights.at(d * lanes)))
             for row, totals in enumerate(sums):
@@ -112,7 +112,7 @@ def _gram(
                     sums = [tile.variables(0.0) for _ in range(ROWS)]
                     with k.loop(0, size, 16) as first:
                         for x, cursor, some in zip((a, b), cursors, lines, strict=True):
-                            _fetch(k, x, cursor, some)
+                            _fetch(x, cursor, some)
                         with k.loop(first, (first + 16).min(size)) as i:
                             _update(sums, left.row(i).load, tile.load(packed.at(i * lanes)))
                     for totals in sums:

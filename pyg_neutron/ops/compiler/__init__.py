@@ -12,6 +12,6 @@ The first two steps also serve what cannot be compiled, and so runs by blocks.
 
 from .fused import Fused, compiled
 from .slicing import Columns, on_columns
-from .stages import Stage, Stages, staged
+from .stages import Stage, staged
 
-__all__ = ["Columns", "Fused", "Stage", "Stages", "compiled", "on_columns", "staged"]
+__all__ = ["Columns", "Fused", "Stage", "compiled", "on_columns", "staged"]
