@@ -19,7 +19,9 @@ Map = Callable[[Tensor], Tensor]
 SMALL = 1 << 20  # Elements, below which a backward in Python costs more than it saves.
 
 
-class _LinearMap(torch.autograd.Function):
+class LinearMap(torch.autograd.Function):
+    """`linear_map`, which goes through autograd even if `x` needs no gradient."""
+
     @staticmethod
     def forward(ctx: Any, x: Tensor, run: Map, adjoint: Map) -> Tensor:
         ctx.adjoint = adjoint
@@ -33,7 +35,7 @@ class _LinearMap(torch.autograd.Function):
 def linear_map(x: Tensor, run: Map, adjoint: Map) -> Tensor:
     """`run(x)`, with `adjoint` as its backward. Nothing is saved."""
     if x.requires_grad and torch.is_grad_enabled():
-        return _LinearMap.apply(x, run, adjoint)
+        return LinearMap.apply(x, run, adjoint)
     return run(x)
 
 

@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from ...kernels import terms
+from ...kernels.dense import LinearMap
 from ...kernels.passes import PARTIAL, Write
 from ...kernels.terms import Kind, Term, Uncovered
 from ..expressions import Expression, Space
@@ -57,17 +58,6 @@ class _Result(NamedTuple):
         if self.table_rows:
             return write._replace(ids=next(found), table_rows=self.table_rows)
         return write
-
-
-class _Linear(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, run: Callable[..., Tensor], adjoint: Any) -> Tensor:
-        ctx.adjoint = adjoint
-        return run(x)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        return ctx.adjoint(grad), None, None
 
 
 class _Value(NamedTuple):
@@ -157,13 +147,13 @@ class _Tracer:
     # Between an edge and its target.
 
     def _lift(self, x: Tensor) -> Tensor:
-        return _Linear.apply(x, lambda x: self._marked(x, terms.lift, x), self._sum)
+        return LinearMap.apply(x, lambda x: self._marked(x, terms.lift, x), self._sum)
 
     def _reduce(self, how: str, x: Tensor) -> Tensor:
         return self._marked(x, lambda term: terms.reduce(how, term, "targets"), x)
 
     def _sum(self, x: Tensor) -> Tensor:
-        return _Linear.apply(x, partial(self._reduce, "sum"), self._lift)
+        return LinearMap.apply(x, partial(self._reduce, "sum"), self._lift)
 
     def _max(self, x: Tensor) -> Tensor:
         given, out = x.detach(), self._reduce("max", x)
@@ -173,7 +163,7 @@ class _Tracer:
             ties = (given == self._lift(out)).to(grad.dtype)
             return ties * self._lift(grad / (self._sum(ties) + (out == 0)))
 
-        return _Linear.apply(x, lambda _: out.clone(), adjoint)
+        return LinearMap.apply(x, lambda _: out.clone(), adjoint)
 
     def _evaluate(self, x: Expression) -> _Value:
         assert x.run is not None
