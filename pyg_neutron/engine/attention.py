@@ -92,7 +92,7 @@ class Attention(Reduction):
 
     def _needs_files(self, step: Aggregate, value: Tensor) -> bool:
         graph, budget = self.graph, self.graph.topology.budget
-        is_usual = step.hops == 1 and not step.teleport and not self.returns_weights
+        is_usual = step.is_one_hop and not self.returns_weights
         if budget is None or not is_usual or not can_stream(graph.edges, self.features):
             return False
         width = value.size(1) / graph.group.size * sum_dtype(value.dtype).itemsize
@@ -175,8 +175,8 @@ class Attention(Reduction):
         if self.in_files:
             return self._in_rounds(value, source, target)
         is_streamed = not self.returns_weights and can_stream(edges, self.features)
-        is_one_hop = step.hops == 1 and not step.teleport
-        is_one_op = isinstance(edges.topology, Shard) or (is_one_hop and self.joins(graph.workers))
+        is_shard = isinstance(edges.topology, Shard)
+        is_one_op = is_shard or (step.is_one_hop and self.joins(graph.workers))
         if is_streamed or self.returns_weights or not is_one_op:
             return self._with_weights(step, value, source, target, is_streamed)
         tiling = graph.tiling(value)

@@ -96,9 +96,6 @@ class PlacedGraph(Graph):
     def _whereabouts(self) -> str:
         return f"on ranks {list(self._holders)}"
 
-    def _edited(self) -> bool:
-        return self._index is not None and stamp(self._index) != self._stamp
-
     def restored(self) -> Graph:
         """The graph, whole on every rank. This one stays as it is."""
         if self._index is not None:

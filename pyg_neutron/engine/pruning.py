@@ -156,7 +156,7 @@ def _is_source(step: Step, at: int) -> bool:
 
 
 def _hop_by_hop(step: Step) -> Iterator[Step]:
-    if not isinstance(step, Aggregate) or (step.hops == 1 and not step.teleport):
+    if not isinstance(step, Aggregate) or step.is_one_hop:
         yield step
         return
     (start,), one = step.inputs, replace(step, hops=1, teleport=0.0)

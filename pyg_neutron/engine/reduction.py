@@ -144,7 +144,7 @@ class Extreme(Reduction):
     can_be_kept = True
 
     def bind(self, step: Aggregate) -> None:
-        assert step.hops == 1 and not step.teleport
+        assert step.is_one_hop
         self.graph.edges  # noqa: B018
 
     def identity(self) -> tuple[object, Hashable]:

@@ -209,14 +209,17 @@ class Shard(Topology):
 
         return self.derive(("place", add_loops), compute)
 
+    def _source_slots(self) -> Tensor:
+        """The slot of each of the shard's sources: the row group's own nodes, then the halo."""
+        own = self.cut.slots(self.cut.sources)
+        return torch.cat([torch.arange(own.start, own.stop, device=self.device), self.halo])
+
     def own_edges(self) -> EdgeList:
         """The edges into this rank's targets, under the nodes' ids, in the user's order."""
         cut, own, (source, target) = self.cut, self._own_targets, self._ends()
         kept = ((target >= own.start) & (target < own.stop)).nonzero().view(-1)
         positions, order = self.given_order()[kept].sort()
-        first = cut.slots(cut.sources)
-        slots = torch.cat([torch.arange(first.start, first.stop, device=self.device), self.halo])
-        ids = collectives.ids_of_slots(cut.sources, self.device)[slots]
+        ids = collectives.ids_of_slots(cut.sources, self.device)[self._source_slots()]
         return EdgeList(ids[source[kept[order]]], self.target_ids()[target[kept[order]]], positions)
 
     @property
@@ -271,8 +274,8 @@ class Shard(Topology):
 
     def to(self, device: torch.device) -> Topology:
         """All ranks must move their shards together."""
-        first, source, target = self.cut.slots(self.cut.sources), *self._ends()
-        slots = torch.cat([torch.arange(first.start, first.stop, device=self.device), self.halo])
+        source, target = self._ends()
+        slots = self._source_slots()
         target = target + self.cut.slots(self.cut.targets).start
         edges = EdgeList(*(x.to(device) for x in (slots[source], target, self.positions)))
         with memory.preparing():

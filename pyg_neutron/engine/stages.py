@@ -165,7 +165,7 @@ class Propagate(Stage):
         self.grad_weights = [None] * len(self.weights)
         if not self.op.learns:
             assert bypass is not None
-            yield from _one_ahead(bypass.start(*entry, exchanges) for entry in enumerate(chunks))
+            yield from bypass.forward(chunks, exchanges)
             return
         op, (grad, ports) = self.op, self._backward_ports()
         op, source = op.t() if isinstance(op, Spmm) else op, ports[0][1]

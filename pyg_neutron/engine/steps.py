@@ -70,6 +70,11 @@ class Aggregate:
     teleport: float = 0.0
     is_kept: bool = False  # Whether its input is constant, so that it runs only once.
 
+    @property
+    def is_one_hop(self) -> bool:
+        """Whether it is the reduction alone: one hop, and no teleport."""
+        return self.hops == 1 and not self.teleport
+
 
 @dataclass(frozen=True)
 class Select:

@@ -18,6 +18,7 @@ from ..ops.spmm import Spmm
 from ..storage import Budget
 from ..storage.streamed import by_columns, column_blocks, spill
 from .rounds import Columns, Rounds, span_of
+from .transport import wire_dtype
 
 PACK_DEGREE = 8  # From here on, an aligned and scaled copy of the columns pays on the CPU.
 CACHED_NODES = 1 << 20  # Up to here, much of a narrow tile stays in a CPU's cache.
@@ -58,8 +59,7 @@ class StreamedSum:
         is_tile = rounds.group.size == 1 and memory.is_plain(x) and x.dtype == like.dtype
         is_tile = is_tile and x.is_contiguous() and not packs
         columns = rounds.of(range(width), max(1, width) if is_tile else each)
-        shape, wire = (self.targets.count, width), like.dtype
-        wire = self.wire if self.wire is not None and wire == torch.float32 else wire
+        shape, wire = (self.targets.count, width), wire_dtype(like.dtype, self.wire)
 
         with rounds.together("propagate"):
             out = spill(shape, dtype, x.device, self.budget) if spills else None

@@ -31,7 +31,7 @@ from .shards import Shard
 from .stages import Propagate
 from .steps import Aggregate
 from .streamed_sums import StreamedSum
-from .transport import Port, collect, spread
+from .transport import Port, collect, spread, wire_dtype
 
 
 def summed(graph: LayerGraph) -> Operator:
@@ -157,8 +157,8 @@ class Sum(Reduction):
         wire = graph.propagator.exchange_dtype if graph.group.size > 1 else None
         if operator.requires_grad or self.edge_dropout:
             group, sources, targets, _ = graph.tiling(None)
-            tile = spread(x.to(_narrowed(x.dtype, wire)), sources, group).to(x.dtype)
-            out = self._with_autograd(step, operator, tile).to(_narrowed(dtype, wire))
+            tile = spread(x.to(wire_dtype(x.dtype, wire)), sources, group).to(x.dtype)
+            out = self._with_autograd(step, operator, tile).to(wire_dtype(dtype, wire))
             return collect(out, targets, group, x.size(1)).to(dtype)
         topology = operator.topology
         op = Spmm(operator, dtype, step.hops, step.teleport, source_rows=self.relations)
@@ -192,10 +192,6 @@ class Sum(Reduction):
 
             op = Differentiated(run, [getattr(operator, name) for name in names], False)
         return self._stage(op, step, {step.inputs[0]: x}, place, is_causal=is_causal)
-
-
-def _narrowed(dtype: torch.dtype, wire: torch.dtype | None) -> torch.dtype:
-    return wire if wire is not None and dtype == torch.float32 else dtype
 
 
 @dataclass(frozen=True)
@@ -241,7 +237,7 @@ class DistributedSpmm:
         if group.size == 1:
             (out,) = op.forward([Tile(x)], all_rows(op.num_targets), dtype)
             return out.to(dtype)
-        like = sample_of(x).detach().to(_narrowed(x.dtype, self.wire))
-        result = like.new_empty(0, *op.row_shape(x.size(-1)), dtype=_narrowed(dtype, self.wire))
+        like = sample_of(x).detach().to(wire_dtype(x.dtype, self.wire))
+        result = like.new_empty(0, *op.row_shape(x.size(-1)), dtype=wire_dtype(dtype, self.wire))
         stage = Propagate(op, [("x", Port(sources, like))], ("x", Port(targets, result)))
         return Chain("propagate", [stage], group, overlap).forward({"x": x})["x"].to(dtype)

@@ -101,6 +101,11 @@ class Port(NamedTuple):
         )
 
 
+def wire_dtype(dtype: torch.dtype, wire: torch.dtype | None) -> torch.dtype:
+    """The type that rows travel in. Only float32 is narrowed to `wire`, the `exchange_dtype`."""
+    return wire if wire is not None and dtype == torch.float32 else dtype
+
+
 def padded(width: int, itemsize: int) -> int:
     """Rounds a row up to half cache lines where that wastes little, so it straddles fewer."""
     extra = -width % (32 // itemsize)

@@ -92,9 +92,11 @@ class Graph(Prepared):
             self._stamp = stamp(self._index)
         return self._index
 
+    def _edited(self) -> bool:
+        return self._index is not None and stamp(self._index) != self._stamp
+
     def prepared(self, size: Size) -> Topology:
-        edited = self._index is not None and stamp(self._index) != self._stamp
-        if edited or size != self._topology.size:
+        if self._edited() or size != self._topology.size:
             return read_index(self._materialize(), size)
         return self._topology
 
