@@ -15,12 +15,12 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ..distributed.agreement import Agreement
-from ..kernels import memory
+from ..kernels import copy_rows, memory
 from ..kernels.digest import digest
 from ..storage import Streamed
+from ..storage.arrays import ranges
 from ..storage.streamed import stowed, streams
 from ..tensor import NodeTensor, facts_of, history_of, rows_of
-from .columns import fill
 from .inputs import LayerGraph
 from .shards import Shard
 from .steps import Aggregate
@@ -97,4 +97,6 @@ def _propagated(step: Aggregate, x: Tensor) -> Tensor:
     out = memory.empty((graph.targets.count, x.size(1)), x, reduction.result_dtype(x))
     topology = graph.topology
     blocks = len(topology.cut.members) if isinstance(topology, Shard) else graph.group.size
-    return fill(out, lambda block: reduction.run(step, block), x, COLUMNS * blocks)
+    for left, right in ranges(x.size(1), COLUMNS * blocks):
+        copy_rows(reduction.run(step, x[:, left:right]), out[:, left:right])
+    return out
