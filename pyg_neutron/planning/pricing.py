@@ -18,7 +18,8 @@ from torch.nn import Module
 from ..engine import reuse
 from ..engine.attention import Attention
 from ..engine.blocks import Segment, Values
-from ..engine.executor import Executor, Outline, is_feature_matrix
+from ..engine.executor import Executor
+from ..engine.pending import Outline, is_feature_matrix
 from ..engine.pipeline import Task
 from ..engine.rewrites import is_worth_recomputing
 from ..engine.steps import Aggregate, CallModule, RowMap

@@ -15,7 +15,7 @@ from torch_geometric.data import Data, HeteroData
 from torch_geometric.utils import to_undirected
 
 import pyg_neutron as pn
-from pyg_neutron.engine import executor
+from pyg_neutron.engine import pending
 
 from support import (
     DOUBLE,
@@ -154,7 +154,7 @@ def test_any_chain_of_layers_is_one_pipeline():
     expected.sin().sum().backward()
     model = pn.parallelize(pn.DecoupledSequential(*copy.deepcopy(layers), reorder=False))
     placed = plans(model, data)[-1].place(data)
-    with mock.patch.object(executor, "Chain", wraps=executor.Chain) as chains:
+    with mock.patch.object(pending, "Chain", wraps=pending.Chain) as chains:
         assert_same(step(model, placed)[0], expected)
     assert chains.call_count == 1
     assert_same_gradients(model, layers)

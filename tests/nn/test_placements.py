@@ -20,7 +20,7 @@ from torch_geometric.utils import dropout_edge
 import pyg_neutron as pn
 from pyg_neutron.data.placing import place
 from pyg_neutron.distributed.placement import Placement
-from pyg_neutron.engine import executor
+from pyg_neutron.engine import pending
 from pyg_neutron.engine.schedule import Schedule
 from pyg_neutron.tensor import layout_of
 
@@ -85,7 +85,7 @@ def compare(reference, model, data, placement, *keys, learned=("x",)):
 
 
 def counting_chains():
-    return mock.patch.object(executor, "Chain", wraps=executor.Chain)
+    return mock.patch.object(pending, "Chain", wraps=pending.Chain)
 
 
 CHAINS = {

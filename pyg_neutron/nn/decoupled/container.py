@@ -13,8 +13,9 @@ from torch_geometric.typing import Adj
 
 from ..._compat import has_hooks
 from ...distributed import notes
-from ...engine.executor import Executor, Outline
+from ...engine.executor import Executor
 from ...engine.modules import treats_rows_alone
+from ...engine.pending import Outline
 from ...engine.pruning import Pruning, field_of
 from ...engine.rewrites import with_hops
 from ...engine.steps import CallModule, Step
