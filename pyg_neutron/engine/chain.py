@@ -18,9 +18,9 @@ from ..kernels import memory
 from ..kernels.dense import refuse_second_derivative
 from ..ops.base import places, take
 from .blocks import Values
+from .exchanges import Exchanges
 from .schedule import Schedule
 from .stages import Stage, Stream, learned
-from .transport import Exchanges
 
 
 @dataclass(eq=False)

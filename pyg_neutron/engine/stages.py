@@ -21,8 +21,9 @@ from ..kernels import memory
 from ..ops.base import EdgeOp, Tile, take
 from ..ops.spmm import Spmm
 from .blocks import Values
+from .exchanges import Exchanges
 from .schedule import Schedule
-from .transport import Exchanges, Inbox, Outbox, Port
+from .transport import Inbox, Outbox, Port
 
 Stream = Iterator[Values]
 

@@ -16,9 +16,9 @@ from ..kernels.matrix import sum_dtype
 from ..kernels.spans import span
 from ..ops.base import Piece, places
 from .blocks import Blocks, Segment, Values
+from .exchanges import Exchanges
 from .schedule import Schedule
 from .stages import Stage, Stream, learned
-from .transport import Exchanges
 
 
 @dataclass(eq=False)
