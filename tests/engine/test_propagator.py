@@ -9,7 +9,7 @@ from torch_geometric.utils import scatter
 import pyg_neutron as pn
 from pyg_neutron import kernels
 from pyg_neutron.distributed import Group
-from pyg_neutron.engine.transport import Transfer
+from pyg_neutron.engine.exchanges import Transfer
 from pyg_neutron.kernels.cuda import segments
 
 from support import (
