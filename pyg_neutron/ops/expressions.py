@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ..kernels.terms import Space, in_order
 
-__all__ = ["Expression", "Kind", "Space", "filled", "in_order", "rebuilt"]
+__all__ = ["Expression", "Kind", "Space", "filled", "in_order", "inputs_of", "rebuilt"]
 
 # The operations that other code looks for. Any other that treats each row alone is a `map`.
 Kind = Literal[
@@ -117,6 +117,11 @@ def filled(
         )
 
     return Expression(space, axis, torch.Size(shape), dtype, False, "fill", run, key=repr(value))
+
+
+def inputs_of(outputs: Iterable[Expression]) -> list[Expression]:
+    """The inputs that these depend on, in the order in which programs and kernels take them."""
+    return [x for x in in_order(outputs) if x.run is None]
 
 
 def rebuilt(

@@ -10,7 +10,7 @@ from torch import Tensor
 from ...distributed.routes import even_ranges, length
 from ...ops.blocks import EdgesByTarget
 from ...ops.compiler import Columns, Fused
-from ...ops.expressions import Expression, in_order
+from ...ops.expressions import Expression, inputs_of
 from ...tensor import NodeTensor
 from ...tensor.node_view import divided_rows
 from ..inputs import divides_edges
@@ -26,7 +26,7 @@ def suits_columns(tile: EdgeTile, results: Sequence[Expression]) -> bool:
     They are under a placement, whose T ranks have no edges, and under a budget, where a rank would
     hold all sources. Else they must send fewer bytes than a rank's halo may have.
     """
-    size, inputs = tile.group.size, [x for x in in_order(results) if x.run is None]
+    size, inputs = tile.group.size, inputs_of(results)
     on_edges = [x for x in inputs if x.reads == "edges"]
     if size == 1 or divides_edges(tile.edge_index, tile.sources, tile.targets):
         return False
@@ -62,7 +62,7 @@ class ColumnTile(EdgeTile):
             tile.name, tile.edge_index, tile.flow, (tile.sources, tile.targets), tile.sample
         )
         inputs, widest = (
-            [x for x in in_order(results) if x.run is None],
+            inputs_of(results),
             max(x.row_size for x in results),
         )
         workers = _workers(tile)

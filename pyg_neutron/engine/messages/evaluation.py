@@ -15,7 +15,7 @@ from ...kernels import memory
 from ...kernels.dense import put_rows, take_rows
 from ...ops.blocks import Program
 from ...ops.compiler import Columns, Fused, Stage, compiled, on_columns, staged
-from ...ops.expressions import Expression, Space, in_order
+from ...ops.expressions import Expression, Space, inputs_of
 from ...ops.messages import on_edges
 from ..inputs import Untraceable
 from .columns import ColumnTile, suits_columns
@@ -35,7 +35,7 @@ class Evaluation:
     def run(
         self, outputs: Sequence[Expression], trusted: set[int], may_compile: bool
     ) -> list[Tensor]:
-        device, inputs = self.tile.sample.device, [x for x in in_order(outputs) if x.run is None]
+        device, inputs = self.tile.sample.device, inputs_of(outputs)
         stages = staged(outputs, device)
         results = stages.on_edges.results
         if self.tile.streams and any(x.space == "edges" for x in results):
@@ -51,7 +51,7 @@ class Evaluation:
             if stages.before:
                 rows = {end: tile.with_edges(end) for end in stages.before}
                 self._on_all_ranks(lambda: self._before(stages.before, rows))
-            given = [x for x in in_order(stages.on_edges.results) if x.run is None]
+            given = inputs_of(stages.on_edges.results)
             tiles = [tile.to_tile(self._values[x], x) for x in given]
             is_private = [
                 x in self._private or y is not self._values[x]

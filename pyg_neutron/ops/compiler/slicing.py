@@ -19,7 +19,7 @@ from torch import Tensor
 from ...kernels import terms
 from ...kernels.passes import Write
 from ...kernels.terms import Term, in_order, number, pick
-from ..expressions import Expression, rebuilt
+from ..expressions import Expression, inputs_of, rebuilt
 from .tracing import Traced
 
 
@@ -129,7 +129,7 @@ def _folded(x: Term, at: int) -> range:
 
 def on_columns(outputs: Sequence[Expression], columns: Columns) -> list[Expression]:
     """The same block in torch's operations, for a second derivative. It is no faster than all."""
-    inputs = [x for x in in_order(outputs) if x.run is None]
+    inputs = inputs_of(outputs)
     known = {
         x: _widened(x, own)
         for x, own in zip(inputs, columns.inputs, strict=True)
