@@ -114,10 +114,8 @@ class AttentionInRounds:
     def scores_backward(self, grads: Keys, head: int, keys: Keys, seeds: FileArray) -> None:
         rank, layer = self.layer.group.rank, self.layer
         for columns, own in self._keys(head, keys):
-            source, target = (
-                torch.zeros_like(own.source),
-                memory.empty(own.target.shape, own.target),
-            )
+            source = torch.zeros_like(own.source)
+            target = memory.empty(own.target.shape, own.target)
             totals = self._own(grads, head, columns[rank])
             for part in self._parts(columns):
                 first, target[part.rows], *rest = self._of_scores(own, part, seeds)
@@ -203,7 +201,8 @@ def _keys_of(run: AttentionInRounds, tensors: Sequence[Tensor]) -> Keys:
 class _InRounds(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, run: AttentionInRounds, value: Tensor, *keys: Tensor) -> Tensor:
-        ctx.run, ctx.scores, targets, width = run, [], run.layer.targets, value.size(1)
+        ctx.run, ctx.scores = run, []
+        targets, width = run.layer.targets, value.size(1)
         ctx.save_for_backward(value, *keys)
         reserved = 0 if run.spills else max(targets.counts) * width * run.dtype.itemsize
         run.prepare(reserved, f"attention over {width} features")
@@ -219,7 +218,8 @@ class _InRounds(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         refuse_second_derivative("Attention")
-        run, (sources, targets) = ctx.run, (ctx.run.layer.sources, ctx.run.layer.targets)
+        run = ctx.run
+        sources, targets = run.layer.sources, run.layer.targets
         with run.rounds.together("attention"):
             grad, value, *given = (by_columns(x.detach()) for x in (grad, *ctx.saved_tensors))
             pairs = zip((value, *given), (sources, sources, targets), strict=False)

@@ -37,7 +37,8 @@ class Executor(PendingSteps):
         if steps and steps[-1].output != "x":
             steps[-1] = replace(steps[-1], output="x")
         propagations = [at for at, step in enumerate(steps) if isinstance(step, Aggregate)]
-        last, needed = (propagations or [len(steps) - 1])[-1], needed_by(steps, ["x"])
+        last = propagations[-1] if propagations else len(steps) - 1
+        needed = needed_by(steps, ["x"])
         for at, step in enumerate(steps):
             self.needed = needed[at]
             self._add(step)

@@ -60,8 +60,8 @@ def on_narrower_side(steps: Sequence[Step], x: Input) -> list[Step]:
     before, after = steps[at - 1] if at else None, steps[at + 1] if steps[at + 1 :] else None
     if isinstance(before, Linear) and (before.output,) == aggregate.inputs == (name,):
         movable = len(before.weights) == 1 and _commutes(x.sample, aggregate, takes_float16=True)
-        narrows = before.weights[0].size(0) > before.weights[0].size(1) and not x.is_data
-        if movable and (narrows or x.shrinks or _goes_first(x, before, aggregate)):
+        widens = before.weights[0].size(0) > before.weights[0].size(1) and not x.is_data
+        if movable and (widens or x.shrinks or _goes_first(x, before, aggregate)):
             rest, bias = steps[at + 1 :], list[Tensor]()
             if isinstance(after, Add) and after.inputs == (name,):
                 rest, bias = rest[1:], list(after.weights)

@@ -62,10 +62,8 @@ def edge_dot(x: Tensor, y: Tensor, edge_index: Tensor) -> Tensor:
     if x is y:
         x, ends = _rows(x, own.flatten(), group, is_shared)
         return collectives.gather(_scores(x, x, ends.view(2, own.size(1))), rows)
-    (x, sources), (y, targets) = (
-        _rows(x, own[0], group, is_shared),
-        _rows(y, own[1], group, is_shared),
-    )
+    x, sources = _rows(x, own[0], group, is_shared)
+    y, targets = _rows(y, own[1], group, is_shared)
     return collectives.gather(_scores(x, y, torch.stack([sources, targets])), rows)
 
 

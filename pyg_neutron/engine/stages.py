@@ -132,7 +132,8 @@ class Propagate(Stage):
         passing = self.bypass.inputs if self.bypass else {}
         self.inputs = {**{name: port.like for name, port in self.ports}, **passing}
         self.outputs = {**passing, self.result[0]: self.result[1].like}
-        self.weights, self.op.learns = self.op.weights, self.result[1].like.requires_grad
+        self.weights = self.op.weights
+        self.op.learns = self.result[1].like.requires_grad
 
     @property
     def key(self) -> object:
@@ -168,8 +169,9 @@ class Propagate(Stage):
             assert bypass is not None
             yield from bypass.forward(chunks, exchanges)
             return
-        op, (grad, ports) = self.op, self._backward_ports()
-        op, source = op.t() if isinstance(op, Spmm) else op, ports[0][1]
+        grad, ports = self._backward_ports()
+        source = ports[0][1]
+        op: EdgeOp = self.op.t() if isinstance(self.op, Spmm) else self.op
         op.saved, self.saved = self.saved, ()
 
         def compute(tiles: list[Tile]) -> Iterator[list[Tensor]]:

@@ -177,8 +177,9 @@ class Sum(Reduction):
             operator = operator.changed(topology=topology, values=values)
         op: EdgeOp
         if self.can_be_kept:
-            op = Spmm(operator, self.result_dtype(x), step.hops, step.teleport)
-            op = replace(op, source_rows=self.relations)
+            op = Spmm(
+                operator, self.result_dtype(x), step.hops, step.teleport, source_rows=self.relations
+            )
             # Little comes before several hops in backward, and so there is little to overlap.
             overlaps = place.schedule.rows.placement.pipeline  # type: ignore[union-attr]
             op.cuts_forward = overlaps and (step.hops == 1 or not place.recomputes)

@@ -133,10 +133,8 @@ def _in_files(
     whole: Topology, size: tuple[int, int], blocks: Iterator[Block]
 ) -> tuple[Topology, FileArray]:
     counts, col = torch.zeros(size[1] + 1, dtype=torch.int64), scratch((0,), torch.int32)
-    edges, rowptr = (
-        scratch((0,), position_dtype(whole.num_edges + size[1])),
-        scratch((0,), torch.int64),
-    )
+    edges = scratch((0,), position_dtype(whole.num_edges + size[1]))
+    rowptr = scratch((0,), torch.int64)
     for source, target, ids in blocks:
         counts[1:].index_add_(0, target, counts.new_ones(1).expand(len(target)))
         col.append(source)

@@ -149,7 +149,8 @@ class _Spmm(torch.autograd.Function):
         operator: Operator,
         dtype: torch.dtype,
     ) -> Tensor:
-        ctx.operator, ctx.dtype = operator, dtype if dtype == torch.float64 else x.dtype
+        ctx.operator = operator
+        ctx.dtype = dtype if dtype == torch.float64 else x.dtype
         if any(ctx.needs_input_grad[1:3]):
             ctx.save_for_backward(x, values, diagonal)
         op = Spmm(operator, dtype)

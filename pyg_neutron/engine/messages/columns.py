@@ -61,10 +61,8 @@ class ColumnTile(EdgeTile):
         found = cls(
             tile.name, tile.edge_index, tile.flow, (tile.sources, tile.targets), tile.sample
         )
-        inputs, widest = (
-            inputs_of(results),
-            max(x.row_size for x in results),
-        )
+        inputs = inputs_of(results)
+        widest = max(x.row_size for x in results)
         workers = _workers(tile)
         for found.groups in (n for n in range(widest, len(workers) - 1, -1) if widest % n == 0):
             blocks = [found._columns(inputs, results, rank) for rank in range(tile.group.size)]

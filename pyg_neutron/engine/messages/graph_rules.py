@@ -126,11 +126,8 @@ def _to_targets(call: Call, trace: Trace) -> Any:
         fits = index.shape == shape and index.expression.axis == axis
     else:
         fits = index.dim() == 1
-    if not fits or (x.shape, x.dtype, into.size(axis)) != (
-        shape,
-        into.dtype,
-        trace.counts["targets"],
-    ):
+    expected = (shape, into.dtype, trace.counts["targets"])
+    if not fits or (x.shape, x.dtype, into.size(axis)) != expected:
         return NotImplemented
     messages = expression_of(x, trace, "edges", axis, call.name)
 

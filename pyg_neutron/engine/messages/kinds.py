@@ -53,10 +53,8 @@ def kind_of(call: Call, operands: Sequence[Expression], out: Any) -> tuple[Kind,
         if not is_usual or len(call.args) != 2 or call.kwargs:
             return "pointwise", None
         return kind, next((x for x in call.args if type(x) in (int, float)), None)
-    if call.name in ("pow", "__pow__") and type(exponent := call.get(1, "exponent")) in (
-        int,
-        float,
-    ):
+    exponent = call.get(1, "exponent") if call.name in ("pow", "__pow__") else None
+    if type(exponent) in (int, float):
         return kind, exponent
     if kind == "cat":
         is_last = call.get(1, "dim axis", 0) % out.dim() == out.dim() - 1

@@ -43,10 +43,8 @@ def as_sequences(
         """One more target gets an edge, since these modules fail without any."""
         x = torch.cat([x, x.new_zeros(1, x.size(1))])
         index = torch.cat([index, index.new_full((1,), count)])
-        state, arguments = (
-            dict(zip(weights, values, strict=True)),
-            {"dim_size": count + 1, **options},
-        )
+        state = dict(zip(weights, values, strict=True))
+        arguments = {"dim_size": count + 1, **options}
         return functional_call(module, state, (x, index), arguments)[:count]
 
     def run(block: Block, x: Tensor, *values: Tensor) -> Tensor:
