@@ -40,9 +40,10 @@ HUB_BYTES = 96  # For each edge and head of the largest neighbourhood, which is 
 
 @dataclass(eq=False)
 class Attention(Reduction):
-    """Its inputs are the values, the sources' keys and any targets' keys: see `Keys`.
+    """The attention-weighted sum over each node's neighbours.
 
-    Each is `[nodes, heads * channels]`.
+    Its inputs are the values, the sources' keys and any targets' keys, each of shape `[nodes, heads
+    * channels]`. `Keys` gives the formula of the scores.
 
     Args:
         att: Of shape `[1, heads, channels]`.

@@ -32,7 +32,7 @@ TILES = 7  # Two inputs, their gradients, a part's, and what sorting its edges b
 
 @dataclass
 class AttentionInRounds:
-    """Tensors on nodes are this rank's rows, as `[nodes, heads * channels]`."""
+    """One call of attention. Tensors on nodes are this rank's rows, `[nodes, heads * channels]`."""
 
     graph: StreamedGraph
     layer: LayerGraph
@@ -66,6 +66,7 @@ class AttentionInRounds:
         return memory.empty((rows.count, width), self.like, dtype)
 
     def scores(self, head: int, keys: Keys) -> FileArray:
+        """One head's score of each edge, summed over all rounds and ranks, in a file."""
         found = self._on_edges()
         for columns, own in self._keys(head, keys):
             for part in self._parts(columns):
@@ -76,6 +77,7 @@ class AttentionInRounds:
         return found
 
     def sum_into(self, out: Tensor, head: int, scores: FileArray, value: Tensor) -> None:
+        """Writes one head's weighted sum of `value` to its columns of `out`."""
         weights, layer = self._weights(head, scores), self.layer
         for columns in self._columns(head, value):
             tile = self._tile(value, layer.sources, columns)
@@ -88,7 +90,7 @@ class AttentionInRounds:
     def sum_backward(
         self, grad_value: Tensor, head: int, scores: FileArray, value: Tensor, grad: Tensor
     ) -> FileArray:
-        """Gives the gradient of the scores."""
+        """The backward of `sum_into`. It fills `grad_value`, and returns the scores' gradient."""
         weights, found, layer = self._weights(head, scores), self._on_edges(), self.layer
         for columns in self._columns(head, value):
             tile = self._tile(value, layer.sources, columns).requires_grad_()
@@ -112,6 +114,7 @@ class AttentionInRounds:
         return found
 
     def scores_backward(self, grads: Keys, head: int, keys: Keys, seeds: FileArray) -> None:
+        """The backward of `scores`, from their gradient `seeds`. It fills `grads`."""
         rank, layer = self.layer.group.rank, self.layer
         for columns, own in self._keys(head, keys):
             source = torch.zeros_like(own.source)
@@ -167,7 +170,7 @@ class AttentionInRounds:
         return keys._replace(target=keys.target[part.rows], features=features)
 
     def _parts(self, columns: Columns | None = None) -> Iterator[Part]:
-        """None, for a rank that has no columns in this round."""
+        """The graph's parts. A rank that has no columns in this round gets none."""
         is_idle = columns is not None and not length(columns[self.layer.group.rank])
         return iter(()) if is_idle else self.graph.parts(self.step)
 

@@ -24,6 +24,8 @@ Values = dict[str, Tensor]
 
 @dataclass(frozen=True)
 class Segment:
+    """Consecutive row maps, and the names of the values that are wanted from them."""
+
     steps: Sequence[RowMap]
     outputs: Sequence[str]
 
@@ -40,7 +42,7 @@ class Segment:
         return [weight for step in self.steps for weight in step.weights]
 
     def run(self, inputs: Sequence[Tensor], row: int, weights: Sequence[Tensor]) -> list[Tensor]:
-        """On the rows from `row` on, with other tensors in place of the steps' weights."""
+        """Runs it on rows that begin at `row`, with `weights` in place of the steps' own."""
         values, remaining = dict(zip(self.inputs, inputs, strict=True)), iter(weights)
         for step, needed in zip(self.steps, self._needed[1:], strict=True):
             own = [next(remaining) for _ in step.weights]
@@ -49,7 +51,11 @@ class Segment:
         return [values[name] for name in self.outputs]
 
     def for_blocks(self, is_repeated: bool) -> Segment:
-        """With linear maps that suit small blocks. Backward skips those that no step reads."""
+        """A copy whose linear maps suit small blocks.
+
+        If it `is_repeated` for backward, it skips the forward of any map whose result no step
+        reads.
+        """
 
         def changed(at: int, step: RowMap) -> RowMap:
             is_unread = is_repeated and not is_read_later(self.steps, at)
@@ -91,7 +97,7 @@ class Blocks:
     reduces: bool = False
     budget: Budget | None = None
     spills: Callable[[str, int], bool] | None = None  # Whether a result of a width goes to a file.
-    deferred: Tensor | None = None  # As in `Blockwise`.
+    deferred: Tensor | None = None  # A sample of the result, if that is computed when it is read.
 
     def __call__(self, inputs: Sequence[Tensor], weights: Sequence[Tensor]) -> list[Tensor]:
         segment, first_row, spills = self.segment, self.first_row, self.spills
@@ -109,6 +115,7 @@ class Blocks:
         return replace(plan, deferred=self.deferred)(inputs, weights)
 
     def size(self, inputs: Sequence[Tensor]) -> int:
+        """How many rows a block has."""
         size = BLOCK_ROWS["cpu" if inputs[0].device.type == "cpu" else "cuda"]
         if self.budget is None:
             return size

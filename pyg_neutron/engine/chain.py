@@ -25,7 +25,10 @@ from .stages import Stage, Stream, learned
 
 @dataclass(eq=False)
 class Chain:
-    """Its inputs and results are this rank's rows. Without a schedule, they are one chunk."""
+    """Stages that run one after another, on inputs and results that are this rank's rows.
+
+    The `schedule` cuts those rows into chunks. Without one, they are a single chunk.
+    """
 
     name: str
     stages: Sequence[Stage]
@@ -82,13 +85,14 @@ class Chain:
 
 
 def _all_first(stream: Stream) -> Stream:
+    """Finishes a stage before the next begins, which turns the overlap off."""
     chunks = deque(stream)
     while chunks:
         yield chunks.popleft()
 
 
 def _taken(values: Values) -> Stream:
-    """Empties `values`, so that a stage can free each once it has sent it."""
+    """Yields `values` as one chunk and empties it, so a stage can free what it has sent."""
     yield {name: values.pop(name) for name in list(values)}
 
 
@@ -111,12 +115,16 @@ def _join(stream: Stream, samples: Values, schedule: Schedule) -> Values:
 
 
 def _groups(flat: Sequence[Any], counts: Sequence[int]) -> Iterator[list[Any]]:
+    """Cuts `flat` into consecutive lists with these lengths."""
     remaining = iter(flat)
     return ([next(remaining) for _ in range(count)] for count in counts)
 
 
 class _Deposit(torch.autograd.Function):
-    """Hands a gradient to `_Run` through `grads`. Autograd would hold it until that has ended."""
+    """Hands a gradient to `_Run` through `grads`, and gives autograd a placeholder.
+
+    Autograd would keep the gradient alive until `_Run.backward` has ended.
+    """
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, grads: Values, name: str) -> Tensor:

@@ -20,9 +20,10 @@ from .shards import Cut, EdgeList, Shard, in_slots
 
 
 class DividedGraph(PlacedGraph):
-    """Means the whole `edge_index`, in the user's order. Each edge is on the rank of its target.
+    """Stands for the whole `edge_index`, in the user's order. Each edge is on its target's rank.
 
-    A layer that needs them divided otherwise, as under the opposite `flow`, gets a second shard.
+    A layer that needs the edges divided otherwise, as under the opposite `flow`, gets a second
+    shard.
     """
 
     _shards: dict[Cut, Shard]
@@ -41,10 +42,12 @@ class DividedGraph(PlacedGraph):
 
     @property
     def stored(self) -> Shard:
+        """The shard that it was made from."""
         return next(iter(self._shards.values()))
 
     @property
     def outline(self) -> Blank:
+        """The size and the fingerprint of the whole graph, without its edges."""
         assert isinstance(self._topology, Blank)
         return self._topology
 
@@ -53,7 +56,7 @@ class DividedGraph(PlacedGraph):
         return self.stored.cut.row_groups
 
     def layouts(self, flow: str) -> list[Layout]:
-        """Those of the senders and of the receivers that it was divided for."""
+        """The layouts of the senders and of the receivers that it was divided for."""
         ends = [self.stored.cut.sources, self.stored.cut.targets]
         return ends if flow == "source_to_target" else ends[::-1]
 
@@ -121,6 +124,7 @@ class DividedGraph(PlacedGraph):
         return self._shards[cut]
 
     def _redivided(self, cut: Cut, flips: bool, fingerprint: str) -> Shard:
+        """Sends each edge to its ranks under another `cut`, reversed if it `flips`."""
         refuse_in_worker(self._group)
         with Agreement(self._group, "dividing the edges") as agreement:
             agreement.require({"the division": cut.signature, "the graph": fingerprint})

@@ -46,7 +46,10 @@ class Exchanges:
         send: dict[int, int],
         then: Callable[[], None] | None = None,
     ) -> Transfer:
-        """`receive` and `send` count the elements from and to each peer."""
+        """Starts an all-to-all from `x` into `out`. `then` runs once that has arrived.
+
+        `receive` and `send` count the elements from and to each peer.
+        """
         self.free_completed()
         ranks = range(self.group.size)
         counts = [[given.get(rank, 0) for rank in ranks] for given in (receive, send)]

@@ -29,10 +29,19 @@ MAX_NORMS = 4  # Each batch norm repeats the steps that wait before it, so after
 
 
 class Executor(PendingSteps):
-    """Takes the steps of one module after another. Each module reads `"x"`, and replaces it."""
+    """Takes the steps of one module after another. Each module reads `"x"`, and replaces it.
+
+    The planner's subclass, `Pricing`, overrides the methods that would touch the graph or another
+    rank.
+    """
 
     def add(self, steps: Sequence[Step], is_layer: bool = False, level: int | None = None) -> None:
-        """With a `level` of the receptive field, only its rows of the result will be read."""
+        """Rewrites the steps of one module, and runs or queues each.
+
+        Args:
+            is_layer: Whether the module takes the graph. A placement deals out its ranks by layers.
+            level: On a receptive field, the level whose rows of the result later modules read.
+        """
         steps = self._rewritten(steps, level)
         if steps and steps[-1].output != "x":
             steps[-1] = replace(steps[-1], output="x")
@@ -49,7 +58,10 @@ class Executor(PendingSteps):
         self.layer += is_layer and not steps
 
     def result(self) -> Tensor:
-        """Under a budget, a large one stays in files, and its last steps run when it is read."""
+        """Runs any pending steps, and returns `"x"`.
+
+        Under a budget, a large result stays in files, and its last steps run when it is read.
+        """
         is_deferred = False
         if self.spills and (self.pending or isinstance(self.values["x"], NodeTensor)):
             rows, x = self._operand("x")
@@ -61,6 +73,7 @@ class Executor(PendingSteps):
         return self.pruning.restored(out) if self.pruning else out
 
     def _rewritten(self, steps: Sequence[Step], level: int | None) -> list[Step]:
+        """Binds each `Aggregate` to its graph, and then applies the rewrites and any pruning."""
         pruning = None if level is None else self.pruning
         if any(isinstance(step, Aggregate) and step.hops == 0 for step in steps):
             steps = rewrites.with_hops(steps, 0, 0.0)
@@ -91,9 +104,11 @@ class Executor(PendingSteps):
         step.reduction.bind(step)
 
     def _is_dropped(self, x: Tensor) -> bool:
+        """Whether `x` comes from dropout, and so is new at every training step."""
         return is_dropped(x)
 
     def _is_constant(self, step: Aggregate) -> bool:
+        """Whether the propagation of `"x"` may be kept from one training step to the next."""
         if self.placement is not None and self.schedule.is_approximate:
             return False
         may_use_files = self.spills is not None and step.reduction.is_linear
@@ -122,7 +137,7 @@ class Executor(PendingSteps):
             self.values[step.output] = self._propagate(step)
 
     def _make_inputs(self, step: Aggregate) -> None:
-        """Runs the pending steps, and decides which of its tensors spill."""
+        """Runs the pending steps before a P task, and decides which of its tensors spill."""
         reduction, x = step.reduction, sample_of(self._operand(step.inputs[0]).sample)
         takes_files = self._takes_files(step, x)
         saves_files = takes_files and not reduction.is_linear  # A sum saves nothing.
@@ -144,6 +159,7 @@ class Executor(PendingSteps):
             self.samples[step.output] = sample_of(local_of(out))
 
     def _should_wait(self, step: RowMap) -> bool:
+        """Whether to queue a row map. One that saves nothing for backward may not need to wait."""
         if not (self.sees_ahead and self._can_defer()):
             return False
         if self.pending or step.saves or step.takes_row or self._can_pipeline():
@@ -151,12 +167,14 @@ class Executor(PendingSteps):
         return any(streams(local_of(self.values[name])) for name in step.inputs)
 
     def _joins(self, step: Aggregate) -> bool:
+        """Whether this P task can be queued as a stage of the pipeline."""
         if self.placement is None or step.is_kept or not self._can_pipeline():
             return False
         graph = step.reduction.graph
         return graph.sources == graph.targets and step.reduction.joins(self._workers(self.layer))
 
     def _as_row_map(self, call: CallModule) -> RowMap | None:
+        """The call as a row map that can be queued, or `None` if the module itself must run."""
         rows = self._operand(call.inputs[0]).rows
         if (norm := modules.batch_norm_of(call)) is None or rows.total <= 1:
             return modules.as_row_map(call, rows)

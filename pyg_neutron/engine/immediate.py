@@ -26,6 +26,7 @@ class ImmediateSteps:
         self.fresh: set[str] = set()  # Values that nothing else refers to, not even backward.
 
     def _map(self, step: RowMap) -> None:
+        """Runs a row map. An `Add` works in place if its first input is `fresh`."""
         inputs = [self.values[name] for name in step.inputs]
         first, other, run = inputs[0], [*inputs, *step.weights][-1], step.run
         is_divided = isinstance(first, NodeTensor) or group_of(*inputs) is ALONE
@@ -40,6 +41,7 @@ class ImmediateSteps:
             self.fresh.add(step.output)
 
     def _propagate(self, step: Aggregate) -> Tensor:
+        """Runs a P task, and notes whether later steps may overwrite its result."""
         out, keeps_result = self._reduce(step), step.reduction.keeps_result
         self.fresh -= {*step.inputs, step.output}
         if keeps_result and step.output == "x":
@@ -63,7 +65,10 @@ class ImmediateSteps:
         return out if graph.group is ALONE else NodeTensor(out, graph.targets, history_of(given[0]))
 
     def _own_rows(self, step: Aggregate, given: list[Tensor], graph: LayerGraph) -> list[Tensor]:
-        """Inputs that are one tensor stay one."""
+        """This rank's rows of each input, which the ranks also check that they agree on.
+
+        A tensor that is given twice comes back as one object, so that it travels only once.
+        """
         if graph.group.size == 1:
             return [local_of(x) for x in given]
         found: dict[tuple[int, Layout], Tensor] = {}

@@ -62,10 +62,12 @@ def refuse_deferred(values: Iterable[object]) -> None:
 
 
 def chunks_for(settings: ChunkedPropagator, nbytes: int, ranks: int) -> int:
+    """In how many pieces `nbytes` of features travel to each rank."""
     return settings.num_chunks or (1 if nbytes < SMALL * ranks else CHUNKS)
 
 
 def whole_parameters(layer: Module) -> list[Tensor]:
+    """The layer's parameters that every rank stores whole."""
     return [p for p in layer.parameters() if not is_lazy(p) and not isinstance(p, NodeTensor)]
 
 
@@ -80,7 +82,11 @@ def divides_edges(graph: object, *layouts: Layout) -> bool:
 
 @dataclass(eq=False)
 class LayerGraph:
-    """A layer makes it from its arguments. The executor binds it to the features, and reads it."""
+    """The graph arguments of one call of a layer.
+
+    The layer makes it. The executor then calls `bind` with the features, and the reduction reads
+    `edges`, which also sets `topology` and the layouts `sources` and `targets`.
+    """
 
     name: str
     propagator: ChunkedPropagator
@@ -98,6 +104,7 @@ class LayerGraph:
     by_targets: bool = False  # Whether several ranks divide the edges under any strategy.
 
     def bind(self, x: Operand, x_dst: Operand | None) -> None:
+        """Takes the group and the placement from the features of the sources and the targets."""
         self.x, self.x_dst = x, x_dst
         given = [side.rows for side in (x, x_dst) if side and side.rows.group is not ALONE]
         self.layouts = given
@@ -150,6 +157,7 @@ class LayerGraph:
         return out
 
     def find_layouts(self, graph: Any) -> None:
+        """Sets `sources` and `targets`, which say how the ranks divide the two ends' nodes."""
         senders, receivers = self._size(graph)
         stored = graph.layouts(self.flow) if isinstance(graph, DividedGraph) else []
         self.sources = self._layout(senders, [*self.layouts, *stored[:1]])
@@ -168,7 +176,7 @@ class LayerGraph:
         return edges._replace(weight=check_weight(self.edge_weight, count, device))
 
     def _layout(self, count: int, candidates: list[Layout]) -> Layout:
-        """The first with `count` rows, or else an even one."""
+        """The first candidate with `count` rows, or else an even division of that many."""
         if not self.layouts:
             return Layout(ALONE, (count,))
         fitting = (rows for rows in candidates if rows.total == count)
@@ -202,9 +210,10 @@ class LayerGraph:
         return edges.topology.derive(cut, lambda: shard_of(edges.topology, cut))
 
     def on_edges(self, name: str, values: Tensor, parameters: list[Tensor] | None = None) -> Tensor:
-        """Of a tensor with a row for each edge, the rows of the edges that this rank has.
+        """Selects this rank's edges from the argument `name`, which has a row for each edge.
 
-        Any `parameters` are compared among the ranks together with it.
+        It also checks that the ranks have equal values, and compares any `parameters` at the same
+        time.
         """
         topology, compared = self.topology, parameters or []
         if not (isinstance(topology, Shard) and isinstance(values, NodeTensor)):
@@ -218,7 +227,10 @@ class LayerGraph:
         return topology.of_edges(name, values)
 
     def own_rows(self, x: Tensor, rows: Layout) -> Tensor:
-        """One side of a bipartite graph may be a plain tensor while the other is divided."""
+        """This rank's rows of `x`, under the layout `rows`.
+
+        `x` may be whole, as when only one side of a bipartite graph is divided.
+        """
         if self.group is ALONE or layout_of(x) == rows:
             return local_of(x)
         x = whole_of(x, self.name)
@@ -231,7 +243,7 @@ class LayerGraph:
             raise ValueError(f"{self.name}: the ranks differ in {what}. Seed the ranks alike")
 
     def tiling(self, x: Tensor | None) -> Tiling:
-        """For rows like those of `x`. Without one, they travel in a single exchange."""
+        """The routes for features like `x`. Without `x`, rows travel in a single exchange."""
         settings, chunks = self.propagator, 1
         if x is not None and self.topology.budget is None:
             nbytes = self.sources.total * x.shape[1:].numel() * x.itemsize

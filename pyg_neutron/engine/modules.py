@@ -61,6 +61,7 @@ def flattened(step: Step) -> Iterator[Step]:
 
 
 def _is_known(call: CallModule) -> bool:
+    """Whether the call is of a module without hooks or further arguments."""
     module = call.module
     if call.arguments or not isinstance(module, nn.Module):
         return False
@@ -74,7 +75,7 @@ def batch_norm_of(call: CallModule) -> nn.BatchNorm1d | None:
 
 
 def treats_rows_alone(module: nn.Module) -> bool:
-    """Whether that is known, of the module as it is now."""
+    """Whether the module, in its present mode, is known to treat each row alone."""
     for call in flattened(CallModule(module)):
         assert isinstance(call, CallModule)
         norm, own = batch_norm_of(call), call.module
@@ -85,7 +86,7 @@ def treats_rows_alone(module: nn.Module) -> bool:
 
 
 def as_row_map(call: CallModule, rows: Layout) -> RowMap | None:
-    """If the module is known to treat each row alone."""
+    """The call as a row map, or `None` unless the module is known to treat each row alone."""
     module: Any = call.module
     if not _is_known(call):
         return None
@@ -139,7 +140,11 @@ def uses_batch_statistics(norm: nn.BatchNorm1d) -> bool:
 def batch_norm(
     call: CallModule, norm: Any, rows: Layout, by_blocks: Callable[[RowMap], Tensor]
 ) -> RowMap:
-    """`by_blocks` runs a step that gives one row for each block of the norm's input."""
+    """Batch norm as a row map. Any batch statistics are computed here, in a pass of their own.
+
+    `by_blocks` makes that pass: it runs a step on the norm's input, with one row of result for each
+    block.
+    """
     mean, variance = norm.running_mean, norm.running_var
     if uses_batch_statistics(norm):
         warn_if_partial(rows, "batch_norm")

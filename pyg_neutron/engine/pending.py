@@ -33,13 +33,14 @@ from .spills import Spills
 from .steps import Aggregate, RowMap, needed_by
 
 NAME = "DecoupledSequential"
-Passing = dict[str, Layout]  # The inputs of a P task that takes files, and the rows of its result.
+# For each input of a P task that can read it from a file, the layout of that task's result.
+Passing = dict[str, Layout]
 
 
 class Outline(NamedTuple):
     """What the executor knows of a `DecoupledSequential` before its steps come."""
 
-    layers: int  # How many take the graph.
+    layers: int  # How many of its modules take the graph.
     is_decoupled: bool
     recompute: bool
     training: bool
@@ -61,14 +62,16 @@ class PendingSteps(ImmediateSteps):
         self.outline = outline
         self.pending: list[Pending] = []
         self.samples: Values = {}  # Of the values that pending steps read or make.
-        self.needed = ["x"]
-        self.layer = self.norms = 0
+        self.needed = ["x"]  # The values that the current step and later ones read.
+        self.layer = 0  # How many graph layers have propagated so far.
+        self.norms = 0  # How many batch norms are among the pending steps.
         self.pruning = None if outline is None else outline.pruning
         self.recompute = outline is not None and outline.recompute
         if outline is not None:
             self._read_context(values["x"], outline)
 
     def _read_context(self, x: Tensor, outline: Outline) -> None:
+        """Finds the budget or the placement that the input's layout carries, if any."""
         if not isinstance(x, NodeTensor) or x.dim() != 2:
             return
         rows = layout_of(x)
@@ -82,7 +85,7 @@ class PendingSteps(ImmediateSteps):
 
     @property
     def sees_ahead(self) -> bool:
-        """Whether it would let steps wait."""
+        """Whether steps may be queued at all: for recomputation, a placement or a budget."""
         return self.recompute or self.placement is not None or self.spills is not None
 
     def peek(self) -> Tensor:
@@ -98,6 +101,7 @@ class PendingSteps(ImmediateSteps):
         return Operand(*rows_of(self.values[name]))
 
     def _can_pipeline(self) -> bool:
+        """Whether the pending steps form a pipeline or, with none, whether one can begin."""
         if self.pending or self.placement is None:
             return self.placement is not None and self.is_pipeline
         return all(map(self._is_on_holders, self.values.values()))
@@ -118,10 +122,12 @@ class PendingSteps(ImmediateSteps):
         return self.pruning is not None or len(set(map(layout_of, values))) == 1
 
     def _workers(self, layer: int) -> range:
+        """The ranks that run the P task of this graph layer."""
         assert self.placement is not None and self.outline is not None
         return workers_of(self.placement, layer, self.outline.layers, self.outline.is_decoupled)
 
     def _defer(self, step: RowMap | Aggregate) -> None:
+        """Queues a step. It runs on samples now, so that a wrong shape fails on all ranks."""
         if not self.pending:
             self.is_pipeline = self._can_pipeline()
             self.rows = layout_of(self.values[step.inputs[0]])
@@ -150,7 +156,10 @@ class PendingSteps(ImmediateSteps):
     ) -> None:
         """Runs the pending steps.
 
-        Under a budget, the results named here may go to files. Backward will read the `saved` ones.
+        Args:
+            saved: The results that backward will read. Under a budget, they may spill.
+            passing: The results that a P task reads next. They may spill too.
+            is_deferred: Whether to compute `"x"` only when it is read, and not to store it.
         """
         if not self.pending:
             return
@@ -188,6 +197,7 @@ class PendingSteps(ImmediateSteps):
         return dict(zip(segment.outputs, outs, strict=True))
 
     def _reduce_blocks(self, step: RowMap) -> Tensor:
+        """Runs `step` after the pending row maps, with one row of result for each block."""
         steps = [entry.step for entry in self.pending if isinstance(entry.step, RowMap)]
         segment = Segment(rewrites.pruned([*steps, step], step.output), [step.output])
         x = self.values[segment.inputs[0]]

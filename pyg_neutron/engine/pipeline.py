@@ -41,7 +41,7 @@ class Task(NamedTuple):
 
 
 def workers_of(placement: Placement, layer: int, layers: int, is_decoupled: bool) -> range:
-    """A decoupled model has one P task, which all P ranks divide."""
+    """The ranks that run a layer's P task. A decoupled model has one, on all P ranks."""
     ranks = placement.propagators
     return ranks if is_decoupled else placement.group_of(ranks, layer, layers)
 
@@ -49,7 +49,10 @@ def workers_of(placement: Placement, layer: int, layers: int, is_decoupled: bool
 def tasks_of(
     pending: Sequence[Pending], outputs: Sequence[str], placement: Placement, layers: int
 ) -> list[Task]:
-    """Inputs begin on the ranks that hold the data, and the last T task runs there."""
+    """Groups the pending steps into tasks, and gives each its T group.
+
+    The inputs begin on the ranks that hold the data, and the last T task runs there.
+    """
 
     def place(entry: Pending) -> tuple[range, int | None]:
         ranks = placement.holders
@@ -78,7 +81,10 @@ def stages_of(
     workers: Sequence[range],
     recompute: bool,
 ) -> list[Stage]:
-    """`samples` are those of the inputs, and `workers` the P group of each layer."""
+    """The chain's stages for these tasks, with a `Handover` wherever the T group changes.
+
+    `samples` are those of the inputs, and `workers` has the P group of each layer.
+    """
     assert schedule.rows.placement is not None
     stages: list[Stage] = []
     here = holders = schedule.rows.placement.holders

@@ -51,7 +51,10 @@ class Blank(Topology):
 
 
 class PlacedGraph(Graph):
-    """Means the `edge_index` on every rank. Reading it sends the edges, so all ranks must do so."""
+    """Stands for the whole `edge_index` on every rank, though only the P ranks have the edges.
+
+    Reading its values sends the edges to all ranks, so all of them must read it together.
+    """
 
     _group: Group
     _holders: range
@@ -60,7 +63,7 @@ class PlacedGraph(Graph):
 
     @classmethod
     def spread(cls, graph: Tensor, size: Size, group: Group, placement: Placement) -> PlacedGraph:
-        """Of a `graph` that every rank has, keeps only the P ranks' copies."""
+        """Takes a `graph` that every rank has, and keeps its edges on the P ranks alone."""
         topology, outside = None, None
         with Agreement(group, "place"):
             if group.rank in placement.propagators:
@@ -178,7 +181,10 @@ class PlacedGraph(Graph):
 
 
 def unplaced(value: Any) -> Any:
-    """For code in which one rank reads an attribute on its own. Every rank must call this."""
+    """Makes a placed graph or a `NodeView` whole, so that one rank can read it on its own.
+
+    Every rank must call this.
+    """
     if isinstance(value, NodeView):
         return value.rows.full().movedim(0, value.axis)
     return value.restored() if isinstance(value, PlacedGraph) else value

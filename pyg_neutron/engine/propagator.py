@@ -80,7 +80,7 @@ class ChunkedPropagator:
 
 
 def reduction_for(reduce: str | None, graph: LayerGraph) -> Reduction:
-    """By PyG's name for it."""
+    """The reduction that PyG calls `reduce`."""
     if reduce in ("max", "min"):
         return Extreme(graph, is_minimum=reduce == "min")
     return Sum(graph, averaged if reduce == "mean" else summed)

@@ -31,7 +31,10 @@ def field_of(graph: object) -> Topology | None:
 
 
 class Pruning:
-    """It follows one call of a chain. `level` is that of the rows which `"x"` has."""
+    """Prunes one call of a `DecoupledSequential`. `graph/levels.py` explains the levels.
+
+    `level` is that of the rows which `"x"` has so far. It falls from `widest` to `last`.
+    """
 
     def __init__(self, field: Topology, rows: Layout, last: int) -> None:
         """`last` is the level of the chain's result."""
@@ -56,7 +59,7 @@ class Pruning:
         return 2 * self.layout(level).total <= self.layout(self.level).total
 
     def layout(self, level: int) -> Layout:
-        """Rows stay on their ranks."""
+        """The layout of a level's nodes, each of which stays on its rank."""
         rows = self.rows
 
         def compute() -> tuple[tuple[int, ...], Tensor]:
@@ -131,7 +134,7 @@ class Pruning:
         return NodeTensor(kept[own.source].clone(), rows, history_of(x))
 
     def restored(self, x: Tensor) -> Tensor:
-        """With a row for each node of the field. Those that were left out copy the first.
+        """Pads the result to a row for each node of the field, with copies of its first row.
 
         Zeros could become NaN in later code, and that would reach the gradient of its weights.
         """

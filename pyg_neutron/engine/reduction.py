@@ -28,20 +28,24 @@ class PipelinePlace(NamedTuple):
 
     schedule: Schedule
     before: Route  # From the T group before it.
-    after: Route
-    bypass: Handover
+    after: Route  # To the T group after it.
+    bypass: Handover  # For the values that only later tasks read.
     recomputes: bool
 
 
 @dataclass(eq=False)
 class Reduction:
-    """A layer makes one for each call. All tensors that its methods take are this rank's rows."""
+    """The base of `Sum`, `Extreme` and `Attention`. A layer makes one for each call.
+
+    The executor calls `bind`, and then either `run` or, in a pipeline, `stage`. Tensors on nodes
+    hold this rank's rows.
+    """
 
     graph: LayerGraph
 
     is_linear = False  # Whether it commutes with a linear map of the columns.
     can_be_kept = False  # Whether it depends on nothing but its input and constant edges.
-    # That of its edge weights, if they take part in the result's.
+    # The type of its weights, if it has any. The result's type is promoted with it.
     dtype: torch.dtype | None = field(default=None, init=False)
     learns_edges = False  # Whether its edge weights need a gradient.
     spills = False  # Whether the result goes to a scratch file, under a budget.
@@ -57,16 +61,20 @@ class Reduction:
 
     @property
     def adds_loops(self) -> bool:
+        """Whether it adds a self-loop to each node."""
         return False
 
     def on_level(self, level: Level, graph: LayerGraph) -> Reduction:
-        """The same, on a part of the receptive field to which it is bound."""
+        """A copy of this bound reduction, for the edges into one level of a receptive field."""
         out = copy.copy(self)
         out.graph = graph
         return out
 
     def identity(self) -> tuple[object, Hashable]:
-        """If it `can_be_kept`: an object that lives as long as its edges do, and its settings."""
+        """What a kept result depends on, for a reduction that `can_be_kept`.
+
+        Returns an object that lives as long as the edges do, and the reduction's settings.
+        """
         raise NotImplementedError
 
     def result_dtype(self, x: Tensor) -> torch.dtype:
@@ -77,7 +85,7 @@ class Reduction:
         return self.learns_edges
 
     def sample(self, x: Tensor, *others: Tensor) -> Tensor:
-        """Its result for no rows."""
+        """A tensor without rows that has the type and the width of its result."""
         learns = self.learns() or any(given.requires_grad for given in (x, *others))
         out = torch.empty(0, x.size(-1), dtype=self.result_dtype(x), device=x.device)
         return out.requires_grad_(learns and torch.is_grad_enabled())
@@ -91,12 +99,13 @@ class Reduction:
         return True
 
     def stage(self, step: Aggregate, samples: Sequence[Tensor], place: PipelinePlace) -> Propagate:
+        """The reduction as a stage of a pipeline, for inputs like `samples`."""
         raise NotImplementedError
 
     def _run_op(
         self, op: EdgeOp, inputs: Sequence[Tensor], tiling: Tiling, heads: int = 0
     ) -> Tensor:
-        """With `heads`, the ranks divide the columns of each tensor by whole heads."""
+        """Runs an op across the ranks. With `heads`, they divide columns by whole heads."""
         like = self.sample(*inputs)
         if tiling.group.size == 1:
             out = on_tile(op, inputs, like.dtype)

@@ -57,7 +57,7 @@ def is_constant(x: Tensor, graph: LayerGraph, may_use_files: bool) -> bool:
 
 
 def reused(step: Aggregate, x: Tensor) -> Tensor:
-    """This rank's rows of the step's result. Do not write to them."""
+    """This rank's rows of the step's result, kept from before if possible. Do not write to them."""
     reduction, graph, (rows, own) = step.reduction, step.reduction.graph, rows_of(x)
     edges, settings = reduction.identity()
     in_file = isinstance(own, Streamed)

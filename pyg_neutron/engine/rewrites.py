@@ -29,7 +29,7 @@ class Input(NamedTuple):
 
 
 def with_hops(steps: Sequence[Step], hops: int, teleport: float) -> list[Step]:
-    """Gives the propagation other hops. With none, what only it would have read is left out too."""
+    """Sets the hops of each `Aggregate`. With 0, drops it and the steps that only it needs."""
     if hops:
         return [
             replace(step, hops=hops, teleport=teleport) if isinstance(step, Aggregate) else step
@@ -139,7 +139,7 @@ def _commutes(x: Tensor, aggregate: Aggregate, takes_float16: bool) -> bool:
 
 
 def _late_linear(map: Linear, bias: Sequence[Tensor], x: Tensor) -> list[Step]:
-    """A map that has moved behind the sum, and the bias that follows."""
+    """The steps for a linear map that has moved behind the sum, with the bias that follows it."""
     if (half := _autocast_dtype(x)) is None:
         if bias and bias[0].dtype != x.dtype:
             return [map, *add_bias(bias[0], map.output)]
@@ -156,7 +156,7 @@ def _late_linear(map: Linear, bias: Sequence[Tensor], x: Tensor) -> list[Step]:
 
 
 def _late_bias(name: str, bias: Sequence[Tensor], x: Tensor) -> list[Step]:
-    """What remains of a map that has moved before the sum."""
+    """The steps that stay behind the sum when a linear map moves before it: its bias and type."""
     if (half := _autocast_dtype(x)) is None:
         return add_bias(bias[0] if bias else None, name)
 

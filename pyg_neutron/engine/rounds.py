@@ -30,11 +30,14 @@ COPIES = 8  # Of a block: two that are read, what is sent and what arrives, and 
 
 
 class _Told(BaseException):
-    """Carries another rank's error past the `Agreement` that has already told it."""
+    """Carries another rank's error past the `Agreement`, which would report it a second time."""
 
 
 class Rounds:
-    """Under `rows` and `grid`, a worker serves the targets of its own row group alone."""
+    """Moves blocks of rows to the workers' tiles with `gather`, and back with `scatter`.
+
+    Under `rows` and `grid`, a worker serves the targets of its own row group alone.
+    """
 
     def __init__(self, rows: Layout, budget: Budget, device: torch.device, row_groups: int) -> None:
         self.group, self.budget, self.device = rows.group, budget, device
@@ -44,7 +47,10 @@ class Rounds:
     def columns_that_fit(
         self, nodes: int, column_bytes: int, reserved: int, what: str | None
     ) -> int:
-        """For a worker, beside `reserved` bytes. With `what`, too small a budget is refused."""
+        """How many columns of `nodes` rows a worker can hold beside `reserved` bytes.
+
+        If not even one fits, the error names the task `what`. Without `what`, it returns 1.
+        """
         (taken,) = max(self.group.share(self.budget.taken + reserved - COLUMN_BYTES * nodes))
         if what is not None:
             self.budget.require_in_all(taken + nodes * column_bytes, what, ADVICE)
@@ -61,7 +67,7 @@ class Rounds:
         return found
 
     def step(self, columns: Columns) -> int:
-        """The rows of a block."""
+        """How many rows of a rank travel in one block."""
         return self.budget.rows(
             8 * self.group.size * max(map(length, columns)), COPIES, self.device
         )
@@ -85,6 +91,7 @@ class Rounds:
             raise told.args[0] from None
 
     def _hear(self) -> None:
+        """Makes a handshake, which raises if another rank has failed."""
         try:
             if self.group.size > 1:
                 self.group.ledger.handshake()
@@ -96,7 +103,7 @@ class Rounds:
         return collectives.send_rows(sent, self.group, receive, send)
 
     def summed(self, x: Tensor) -> Tensor:
-        """Over the ranks, in place."""
+        """Sums `x` over the ranks, in place."""
         self._hear()
         return self.group.all_reduce(x)
 
@@ -144,7 +151,11 @@ class Rounds:
         wire: torch.dtype,
         finish: Callable[[Tensor], Tensor] | None = None,
     ) -> None:
-        """Fills these columns of `out`. `finish` gets each of its blocks first."""
+        """Fills these columns of `out`, which has this rank's rows, from the workers' results.
+
+        `produce` computes a worker's result for some targets. `finish` may change each block before
+        it is written.
+        """
         rank, span, size = self.group.rank, span_of(columns), self.group.size
         width = length(columns[rank])
         if size == 1 and finish is None and memory.is_plain(out) and out.dtype == like.dtype:

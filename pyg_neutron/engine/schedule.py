@@ -13,11 +13,13 @@ from ..distributed.routes import Route, length
 from ..graph import Topology
 from ..tensor.rules.random import shared_key
 
-PIECES = 4  # They make one subgraph. With more, an edge's fate depends less on the numbering.
+# A subgraph of an approximate pipeline is made of this many random ranges of each rank's nodes.
+# With more, whether an edge is dropped depends less on how the nodes are numbered.
+PIECES = 4
 
 
 class Tiling(NamedTuple):
-    """The routes of a P task's inputs and of its result. They are one where those are the same."""
+    """The routes of a P task's inputs and of its result. With equal layouts, they may be one."""
 
     group: Group
     sources: Route
@@ -31,7 +33,7 @@ class Tiling(NamedTuple):
 def by_columns(
     sources: Layout, targets: Layout, workers: range, num_chunks: int, overlap: bool
 ) -> Tiling:
-    """For a graph that is whole on each of the `workers`."""
+    """The tiling in which each of the `workers` has the whole graph and a block of columns."""
     group = sources.group
     if len(workers) < group.size:  # The ring is for ranks that have both rows and columns.
         num_chunks = 1
@@ -42,7 +44,11 @@ def by_columns(
 
 @dataclass(frozen=True)
 class Schedule:
-    """`chunks[c][i]` are the ranges of nodes that member `i` of a T group has in chunk `c`."""
+    """The chunks in which the nodes pass through a pipeline.
+
+    `chunks[c][i]` are the ranges of nodes that member `i` of a T group has in chunk `c`. If it
+    `is_approximate`, the chunks are random subgraphs, and edges into an earlier chunk are dropped.
+    """
 
     rows: Layout
     chunks: list[list[list[slice]]]
@@ -70,7 +76,7 @@ class Schedule:
         return cls(rows, chunks, bool(subgraphs))
 
     def backward(self) -> Schedule:
-        """Where edges only lead to later chunks, gradients only flow to earlier ones."""
+        """Backward's schedule. If edges lead only to later chunks, it starts with the last."""
         return replace(self, chunks=self.chunks[::-1]) if self.is_approximate else self
 
     def ranges(self, at: int, ranks: range) -> list[slice]:

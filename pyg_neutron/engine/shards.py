@@ -49,7 +49,7 @@ class Cut(NamedTuple):
         return range(group.rank // count * count, group.rank // count * count + count)
 
     def slots(self, rows: Layout) -> slice:
-        """Those that the row group holds."""
+        """The slots of the nodes that this rank's row group holds."""
         return slice(rows.bounds[self.members.start], rows.bounds[self.members.stop])
 
     @property
@@ -64,14 +64,14 @@ class EdgeList(NamedTuple):
 
 
 class Shard(Topology):
-    """Its one CSR has the edges from this rank's own sources first, and then all others.
+    """The edges into a row group's targets. All ranks must build their shards together.
 
-    So a product can run the first part while the other sources travel. All ranks must build their
-    shards together.
+    Its one CSR has the edges from this rank's own sources first, and then all others. So a product
+    can run the first part while the other sources travel.
     """
 
     def __init__(self, cut: Cut, edges: EdgeList, total_edges: int, fingerprint: str) -> None:
-        """`edges` has slots, and lists those into the row group."""
+        """`edges` are those into the row group, and name their nodes by slot."""
         self.cut, self.group = cut, cut.targets.group
         source, target, positions = edges
         sources, targets, own = cut.slots(cut.sources), cut.slots(cut.targets), cut.sources.own
@@ -97,6 +97,7 @@ class Shard(Topology):
             self._target_ids = spread(ids, self.routes(1)[1].undivided(), self.group)[:, 0]
 
     def _ask_for_halo(self, source: Tensor, target: Tensor) -> None:
+        """Tells each rank which of its rows this one needs, and finds if the graph is symmetric."""
         group, rows = self.group, self.cut.sources
         blocks = zip(source.split(BLOCK), target.split(BLOCK), strict=True)
         excess = sum(int(imbalance(*block)) for block in blocks) % 2**62
@@ -111,7 +112,7 @@ class Shard(Topology):
         self.is_symmetric = is_balanced and self.cut.sources == self.cut.targets
 
     def routes(self, num_chunks: int) -> tuple[Route, Route]:
-        """Those of the sources and of the targets."""
+        """The routes of the sources, halo included, and of the targets."""
         cut, members = self.cut, self.cut.members
 
         def route(rows: Layout, with_halo: bool) -> Route:
@@ -227,7 +228,7 @@ class Shard(Topology):
         return hash_of((self.fingerprint, self.cut.targets.signature, self.cut.end))
 
     def edge_layout(self) -> Layout:
-        """That of a tensor with a row for each edge, on the rank of its target."""
+        """The layout of a tensor with a row for each edge, kept on the rank of its target."""
 
         def compute() -> Layout:
             own = self.own_edges().positions.long().cpu()
@@ -242,7 +243,10 @@ class Shard(Topology):
         return self.derive("own ends", lambda: torch.stack(self.own_edges()[:2]).int())
 
     def of_edges(self, name: str, values: Tensor) -> Tensor:
-        """Constant values give the same tensor at each call, so what is derived from it lasts."""
+        """The rows of `values` for this shard's edges.
+
+        Constant values give the same tensor at each call, so that their normalisation stays cached.
+        """
         if values.requires_grad and torch.is_grad_enabled():
             return self._take(values)
         own = local_of(values)
@@ -257,7 +261,11 @@ class Shard(Topology):
         return self._values[name][2]
 
     def _forget_operators(self, weights: Tensor) -> None:
-        """All ranks must normalise again, also one without edges, whose weights look the same."""
+        """Drops the operators that were cached for these weights.
+
+        All ranks must normalise again together, even one without edges, whose weights look
+        unchanged.
+        """
         for key, (held, _) in list(self.operators.items()):
             if held is not None and memory.are_aliases(held, weights):
                 del self.operators[key]
@@ -286,7 +294,7 @@ class Shard(Topology):
 
 
 def in_slots(edges: EdgeList, sources: Tensor | None, targets: Tensor | None) -> EdgeList:
-    """From node ids, with the slot of each id wherever the two differ."""
+    """Renumbers the ends from node ids to slots, by these tables. `None` is the identity."""
     source = edges.source if sources is None else sources[edges.source]
     return EdgeList(
         source, edges.target if targets is None else targets[edges.target], edges.positions
@@ -313,7 +321,7 @@ def cut_out(
 
 
 def shard_of(topology: Topology, cut: Cut) -> Shard:
-    """For a graph that reaches a layer whole, as one does after `dropout_edge`."""
+    """This rank's shard of a graph that reaches a layer whole, as after `dropout_edge`."""
     if topology.outside is not None or topology.budget is not None:
         raise ValueError("A receptive field or a streamed graph cannot run on divided edges")
     blocks = torch.stack(topology.ends()).split(BLOCK, 1)

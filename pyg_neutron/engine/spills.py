@@ -16,8 +16,10 @@ TILE_BYTES = 128  # For each row, what a P task should have beside its input and
 
 
 class Spills:
+    """Counts the budget's free bytes through one forward pass."""
+
     def __init__(self, rows: Layout, itemsize: int, result_width: int) -> None:
-        """`rows` are those of the result."""
+        """`rows` is the layout of the chain's result."""
         assert rows.budget is not None
         self.budget, self.itemsize, self.result_width = rows.budget, itemsize, result_width
         result = max(rows.counts) * itemsize * result_width
@@ -27,9 +29,10 @@ class Spills:
         self.free = min(free for (free,) in rows.group.share(self.budget.free))
 
     def takes(self, rows: Layout, width: int, is_saved: bool, other: Layout | None = None) -> bool:
-        """Whether an activation spills. A saved one lives until backward.
+        """Whether an activation goes to a file. If not, its memory is counted as used.
 
-        It passes through a P task, whose `other` end has rows like its own by default.
+        One that `is_saved` lives until backward. It is the input or the result of a P task, whose
+        opposite end has the layout `other`, or by default `rows`.
         """
         size = max(rows.counts) * self.itemsize * width
         kept = size if is_saved and torch.is_grad_enabled() else 0

@@ -29,7 +29,10 @@ Stream = Iterator[Values]
 
 
 class Stage:
-    """Backward's chunks have the gradients of those values whose samples need one."""
+    """One task of a chain, whose two passes map a stream of chunks to another.
+
+    In backward, a chunk holds the gradients of those values whose samples need one.
+    """
 
     inputs: Values  # A sample of each value, without rows.
     outputs: Values
@@ -40,7 +43,7 @@ class Stage:
 
     @property
     def key(self) -> object:
-        """It is equal on all ranks, and decides the sizes of the stage's exchanges."""
+        """What the ranks compare. It decides the sizes of the stage's exchanges."""
         raise NotImplementedError
 
     def forward(self, chunks: Stream, exchanges: Exchanges) -> Stream:
@@ -51,6 +54,7 @@ class Stage:
 
 
 def learned(samples: Values) -> Values:
+    """The values that need a gradient."""
     return {name: x for name, x in samples.items() if x.requires_grad}
 
 
@@ -94,7 +98,7 @@ class Handover(Stage):
         return Handover(learned(self.inputs), schedule, self.receivers, self.senders)
 
     def start(self, at: int, chunk: Values, exchanges: Exchanges) -> Callable[[], Values]:
-        """Returns the function that waits for the values."""
+        """Starts to send chunk `at`. Returns the function that waits for what arrives here."""
         if self.senders == self.receivers:
             return partial(dict, {name: chunk[name] for name in self.inputs})
         rank, shift = exchanges.group.rank, self.receivers.start - self.senders.start
@@ -155,6 +159,7 @@ class Propagate(Stage):
         op.saved = ()
 
     def _backward_ports(self) -> tuple[list[tuple[str, Port]], list[tuple[str, Port]]]:
+        """The ports on which the result's gradient enters, and the inputs' gradients leave."""
         (name, result), ports = self.result, self.ports
         if self.is_reversed:
             routes = {id(port.route): port.route.reversed() for _, port in (*ports, (name, result))}
@@ -202,7 +207,11 @@ class Propagate(Stage):
         bypass: Handover | None,
         returns_all: bool = True,
     ) -> Stream:
-        """One direction. Backward returns only what needs a gradient, and adds it up by name."""
+        """Either pass: sends all chunks to the tiles, computes, and yields the returning chunks.
+
+        Backward unsets `returns_all`. Then only the values that need a gradient get one, which is
+        added to any that came through `bypass` under the same name.
+        """
         route = outward[0][1].route
         inboxes = [self._inbox(op, port, exchanges) for _, port in inward]
         if isinstance(op, Spmm) and route.works:

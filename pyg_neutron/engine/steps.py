@@ -39,7 +39,7 @@ class RowMap:
 
 
 class Linear(RowMap):
-    """Its weights are those of `F.linear`. It may change places with a sum over neighbours."""
+    """`F.linear`, with its weight and any bias. It may change places with a sum over neighbours."""
 
 
 class Add(RowMap):
@@ -60,7 +60,7 @@ class CallModule:
 class Aggregate:
     """A P task: `z = (1 - teleport) * reduction(z) + teleport * x`, `hops` times, from `z = x`.
 
-    Here `x` is the first input. Attention has its keys as two more.
+    Here `x` is the first input. Attention also takes the sources' keys and any targets' keys.
     """
 
     reduction: Reduction
@@ -78,7 +78,7 @@ class Aggregate:
 
 @dataclass(frozen=True)
 class Select:
-    """Of the rows of one level of a receptive field, those of a narrower one."""
+    """Picks the rows of `level` from a value on the wider `source_level` of a receptive field."""
 
     inputs: tuple[str, ...]
     output: str
@@ -107,7 +107,7 @@ def add(name: str, other: str) -> Add:
 
 
 def add_bias(bias: Tensor | None, name: str = "x") -> list[Step]:
-    """One step, or none."""
+    """The step that adds `bias` to the value `name`, or no step if there is no bias."""
     return [] if bias is None else [Add(torch.add, (name,), name, (bias,), saves=False)]
 
 

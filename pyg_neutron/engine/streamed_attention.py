@@ -44,6 +44,8 @@ def can_stream(edges: Edges, features: Tensor | None) -> bool:
 
 
 class Part(NamedTuple):
+    """A range of targets with all their edges, read from the graph's files."""
+
     rows: slice
     start: int  # Its first edge in the whole attention graph.
     graph: AttentionGraph
@@ -111,7 +113,11 @@ def _with_loops(
 
 @dataclass
 class StreamedAttention(WithWeights):
-    """The `keys` have only the `weight` of any edge features. These come with the graph's parts."""
+    """Attention whose edges stream from files, while its nodes' features stay in memory.
+
+    `graph` is a `StreamedGraph`. Edge features come with its parts, so `keys` has only their
+    `weight`.
+    """
 
     def __call__(self, dtype: torch.dtype, hops: int, teleport: float) -> Tensor:
         graph: Any = self.graph
@@ -142,7 +148,7 @@ class StreamedAttention(WithWeights):
         return self._rows(repeat(hop, value, hops, teleport).to(dtype))
 
     def _step(self, hops: int) -> int:
-        """The edges in a chunk, which are the same on all ranks."""
+        """How many edges a chunk has, on every rank. It refuses a budget that is too small."""
         graph: Any = self.graph
         topology, budget, size = graph.topology, graph.topology.budget, self.group.size
         heads = self.heads // size if self.by_heads else self.heads

@@ -26,12 +26,14 @@ CACHED_NODES = 1 << 20  # Up to here, much of a narrow tile stays in a CPU's cac
 
 @dataclass
 class StreamedSum:
+    """Runs an `Spmm` hop by hop, each in as many `Rounds` of columns as the budget requires."""
+
     op: Spmm
     sources: Layout
     targets: Layout
     budget: Budget
     wire: torch.dtype | None  # A narrower type for float32 to travel in.
-    checks: bool  # Whether to refuse what does not fit. Backward does with what there is.
+    checks: bool  # Whether to refuse a budget that is too small. Backward does not.
 
     def __call__(self, x: Tensor, dtype: torch.dtype, spills: bool) -> Tensor:
         op, z = self.op, x
@@ -79,6 +81,7 @@ class StreamedSum:
         return out
 
     def _teleporting(self, start: Tensor, columns: Columns) -> partial[Tensor]:
+        """The function that mixes each block of a hop's result with that block of `start`."""
         blocks = column_blocks(start, span_of(columns), self.rounds.step(columns))
         return partial(_mixed, blocks=blocks, share=self.op.teleport)
 

@@ -60,7 +60,7 @@ class Sum(Reduction):
         edge_dropout: As in PyG's `APPNP`, each hop drops edges from what the hop before it left.
         relations: If given, the input has this many rows for each node along a middle axis, and
             the matrix a column for each.
-        may_drop_edges: Whether the approximate pipeline applies to it.
+        may_drop_edges: Whether an approximate pipeline may leave out edges from later chunks.
     """
 
     build: Callable[[LayerGraph], Operator] = summed
@@ -84,7 +84,10 @@ class Sum(Reduction):
         return self.can_be_kept
 
     def _check(self) -> None:
-        """A layer with `cached=True` brings the matrix of an earlier call."""
+        """Checks that the matrix suits this call.
+
+        It may not, because a layer with `cached=True` brings the matrix of an earlier call.
+        """
         graph, topology, x = self.graph, self.operator.topology, self.graph.x.sample
         if self.relations is not None:
             return
@@ -119,7 +122,7 @@ class Sum(Reduction):
         return self.operator.identity, None
 
     def _operators(self, operator: Operator, hops: int) -> Iterator[Operator]:
-        """That of each hop."""
+        """The matrix of each hop. They differ only under `edge_dropout`."""
         if not self.edge_dropout:
             yield from [operator] * hops
             return
@@ -136,7 +139,7 @@ class Sum(Reduction):
             yield operator
 
     def _with_autograd(self, step: Aggregate, operator: Operator, tile: Tensor) -> Tensor:
-        """For weights that learn, or that differ from hop to hop."""
+        """All hops on one tile, for edge weights that need a gradient or differ by hop."""
         operators, dtype = list(self._operators(operator, step.hops)), self.result_dtype(tile)
         return repeat(lambda k, z: spmm(operators[k], z, dtype), tile, step.hops, step.teleport)
 
@@ -204,7 +207,7 @@ class DistributedSpmm:
     sources: Layout
     targets: Layout
     wire: torch.dtype | None  # A narrower type for float32 to travel in.
-    checks: bool = True  # As in `StreamedSum`.
+    checks: bool = True  # Whether to refuse a budget that is too small. Backward does not.
 
     def t(self) -> DistributedSpmm:
         tiling = self.tiling if self.op.reverse else self.tiling.t()
@@ -213,7 +216,10 @@ class DistributedSpmm:
         )
 
     def __call__(self, x: Tensor, dtype: torch.dtype, spills: bool) -> Tensor:
-        """With `spills`, the result goes to a scratch file. Its gradient lies as `x` does."""
+        """Multiplies this rank's rows. With `spills`, the result goes to a scratch file.
+
+        The gradient of `x` goes to a file if `x` is in one.
+        """
         budget, check = self.op.operator.topology.budget, same_backward(self.tiling.group)
         given, is_spilled = x.dtype, isinstance(x, Streamed)
 

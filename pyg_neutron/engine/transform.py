@@ -71,7 +71,7 @@ class Transform(Stage):
     def _attempt(
         self, run: Callable[[int, Values], Values], piece: Piece, chunk: Values, samples: Values
     ) -> Values:
-        """After an error, zeros keep the other ranks going until they can be told."""
+        """Runs one chunk. After an error it returns zeros, until the other ranks can be told."""
         piece = [rows for rows in piece if length(rows)]
         if piece and self.failure is None:
             try:

@@ -16,7 +16,7 @@ from .exchanges import Exchanges, Transfer
 
 
 class Port(NamedTuple):
-    """A tensor on a route. `like` has its type and its shape, but no rows."""
+    """A tensor's way along a route. `like` has its type and its shape, but no rows."""
 
     route: Route
     like: Tensor
@@ -29,7 +29,7 @@ class Port(NamedTuple):
         return memory.empty((rows, *self.like.shape[1:-1], width), self.like)
 
     def elements(self, blocks: Sequence[Share], width: Callable[[int], int]) -> dict[int, int]:
-        """For each peer, if its blocks have `width(peer)` columns."""
+        """How many elements each peer's blocks have, at `width(peer)` columns."""
         found = dict.fromkeys((peer for peer, _ in blocks), 0)
         for peer, rows in blocks:
             found[peer] += length(rows) * self.like.shape[1:-1].numel() * width(peer)
@@ -88,7 +88,7 @@ class Inbox(Tile):
             self.widths = [padded(width, like.itemsize) for width in self.widths]
 
     def send(self, chunk: int, x: Tensor) -> None:
-        """Starts this rank's rows of a chunk on their way, and the others' on theirs to here."""
+        """Sends this rank's rows of a chunk to the workers, and starts to receive its tile's."""
         route, x = self.port.route, x.to(self.port.like.dtype)
         if route.is_home:
             self.tensor = x
@@ -103,6 +103,7 @@ class Inbox(Tile):
                 self._trade(x, round)
 
     def _pack(self, x: Tensor, block: Share, out: Tensor) -> None:
+        """Copies the rows and columns of `x` that one peer needs into `out`, and scales them."""
         (peer, rows), columns = block, self.columns[block.peer]
         if isinstance(rows, Tensor) and columns == self.columns[self.port.route.rank]:
             torch.index_select(self.buffer[self.own], 0, rows, out=out)  # These are packed already.
@@ -158,7 +159,7 @@ class Inbox(Tile):
 
 
 class Outbox:
-    """Returns the pieces of this rank's tile to their holders, and joins what returns to here."""
+    """Sends the pieces of this rank's tile to their holders, and joins those that it receives."""
 
     def __init__(self, port: Port, exchanges: Exchanges) -> None:
         self.port, self.exchanges, self.columns = port, exchanges, port.columns()
@@ -219,7 +220,7 @@ class Outbox:
 
 
 def spread(x: Tensor, route: Route, group: Group, unit: int = 1) -> Tensor:
-    """This rank's rows to its tile, in a route of one chunk. It is differentiable."""
+    """Turns this rank's rows into its tile, on a route of one chunk. It is differentiable."""
     if route.is_home:
         return x
     port, width = Port(route, x.new_empty(0, *x.shape[1:]), unit), x.size(-1)
@@ -235,7 +236,7 @@ def spread(x: Tensor, route: Route, group: Group, unit: int = 1) -> Tensor:
 
 
 def collect(tile: Tensor, route: Route, group: Group, width: int, unit: int = 1) -> Tensor:
-    """The adjoint of `spread`. `width` is that of the rows."""
+    """Turns this rank's tile into its rows, with `width` columns. It is the adjoint of `spread`."""
     if route.is_home:
         return tile
     port = Port(route, tile.new_empty(0, *tile.shape[1:-1], width), unit)

@@ -36,7 +36,7 @@ def hops_with_weights(
     hops: int,
     teleport: float,
 ) -> tuple[Tensor, Tensor]:
-    """On one tile: the sums and the `[E, heads]` weights."""
+    """Runs attention on one tile. Returns the sums and the `[E, heads]` weights."""
     alpha = _weights(graph, scores, dropout)
     return _hops(graph, alpha, value, hops, teleport), alpha
 
@@ -54,7 +54,11 @@ def _hops(
 
 @dataclass
 class WithWeights:
-    """Tensors on nodes hold this rank's rows, as `[nodes, heads, channels]`."""
+    """One call of attention that keeps its `[E, heads]` weights.
+
+    Tensors on nodes hold this rank's rows, as `[nodes, heads, channels]`. The ranks divide the
+    heads if `by_heads` is set, and otherwise the channels.
+    """
 
     graph: AttentionGraph
     keys: Keys
@@ -136,6 +140,7 @@ class WithWeights:
         return given._replace(source=source, target=target, att=self._own(given.att), weight=weight)
 
     def _shared_weights(self, value: Tensor, dropout: EdgeDropout | None) -> Tensor:
+        """All edges' weights on every worker, for ranks that divide the channels."""
         graph, given, workers, layer = self.graph, self.keys, self.workers, self.layer
         nodes, edges, part = self._ranges()
         scheme = layer.placement.scores if layer.placement else "auto"
@@ -166,7 +171,10 @@ class WithWeights:
 
 
 def by_channels(scheme: str, edges: int, sources: int, depth: int) -> bool:
-    """For each head, one scheme moves a score for each edge, and the other each source's key."""
+    """Whether to sum partial scores over the ranks, rather than gather the sources' keys.
+
+    For each head, the former moves a number for each edge, and the latter `depth` for each source.
+    """
     return scheme == "channels" or (scheme == "auto" and edges <= sources * depth)
 
 

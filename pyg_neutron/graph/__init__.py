@@ -1,4 +1,4 @@
-"""Graphs, prepared for the kernels. Nothing here knows of ranks."""
+"""Graphs, prepared for the kernels. Nothing here communicates with other ranks."""
 
 from .forms import Edges, read_edges
 from .graph import Graph

@@ -90,6 +90,7 @@ def _plain(edge_index: Tensor) -> Tensor:
 
 
 def expect_flip(edge_index: Tensor) -> None:
+    """Remembers this index among the latest, in case a layer is next given its flip."""
     others = [seen for seen in _latest if seen() is not edge_index]
     _latest[:] = [weakref.ref(edge_index), *others][:LATEST]
 
@@ -183,7 +184,10 @@ def _read_matrix(adj_t: Any, size: Size) -> Edges:
 
 
 def _same_view(adj_t: Tensor, values: Tensor) -> Tensor:
-    """torch makes a new view at each call, but ranks remember by object what they found equal."""
+    """The same object for the matrix's values at every call, where torch makes a new view.
+
+    The ranks remember by object which tensors they have found equal.
+    """
     if adj_t not in _values or not _values[adj_t].is_set_to(values):
         _values[adj_t] = values.detach()
     return _values[adj_t]
@@ -201,6 +205,7 @@ def _expand(pointers: Tensor, count: int) -> Tensor:
 def _once(
     owner: Any, arrays: list[Tensor], size: Size, ends: Callable[[], tuple[Tensor, Tensor]]
 ) -> Topology:
+    """The topology of `owner`, which is built from `ends()` again only if its `arrays` change."""
     state: Hashable = tuple(map(stamp, arrays))
     if owner not in _prepared or _prepared[owner][0] != state:
         _prepared[owner] = (state, {})

@@ -84,6 +84,7 @@ class Graph(Prepared):
         return graph
 
     def _materialize(self) -> Tensor:
+        """The plain `edge_index`, which is built on first use."""
         if self._index is None:
             if self._topology.outside is not None:
                 warnings.warn(RIM, stacklevel=3)
@@ -93,6 +94,7 @@ class Graph(Prepared):
         return self._index
 
     def _edited(self) -> bool:
+        """Whether other code has written to the `edge_index` that was built for it."""
         return self._index is not None and stamp(self._index) != self._stamp
 
     def prepared(self, size: Size) -> Topology:

@@ -21,18 +21,18 @@ from .topology import Topology
 
 
 def nodes_of(whole: Topology, level: int) -> Tensor:
-    """A mask of the field's nodes."""
+    """The mask of the receptive field's nodes that are in this level."""
     assert whole.outside is not None and whole.outside.distance is not None
     return whole.outside.distance <= level
 
 
 def positions_of(mask: Tensor) -> Tensor:
-    """Each chosen node's place among them."""
+    """Each chosen node's place among those that the mask chooses."""
     return mask.cumsum(0, dtype=torch.int32).sub_(1)
 
 
 def of_edges(x: Tensor, edges: FileArray | Tensor, topology: Topology) -> Tensor:
-    """`x[edges]`. Under a budget, those are in a file."""
+    """`x[edges]`. If `edges` is in a file, as under a budget, so is the result."""
     if isinstance(edges, Tensor):
         return x.index_select(0, edges.to(x.device))
     assert topology.budget is not None

@@ -125,7 +125,10 @@ def gcn_operator(edges: Edges, dtype: torch.dtype, improved: bool, add_loops: bo
 def _scaled_by_nodes(
     edges: Edges, weight: Tensor, dtype: torch.dtype, loop: Tensor | None, outside: Tensor | int
 ) -> Operator:
-    """For weights that stay in a file. As without weights, the diagonal makes up for loops."""
+    """GCN's normalisation as scales of rows and columns, for edge weights that stay in a file.
+
+    As without weights, existing self-loops stay, and the diagonal makes up for them.
+    """
     topology, end, count = edges.topology, edges.end, edges.topology.size[0]
     if loop is not None:
         positions, nodes = topology.loops()
@@ -154,7 +157,7 @@ def _outside_degree(edges: Edges, like: Tensor) -> Tensor | int:
 
 
 def weights_digest(weight: Tensor) -> str:
-    """The same in a file or in memory, on any device, and in float32 or float64."""
+    """A fingerprint that is the same in a file, on any device, and in float32 or float64."""
     parts = (digest(block.flatten().float().cpu()) for _, block in blocks_of(weight, 1 << 16))
     return xxhash.xxh3_64_hexdigest("".join(parts).encode())
 

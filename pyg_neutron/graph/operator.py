@@ -71,7 +71,7 @@ class Operator:
         return replace(self._cache[key], topology=self.topology)
 
     def restricted(self, key: Hashable, compute: Callable[[], Operator]) -> Operator:
-        """As `derive`, for one on a part of the graph."""
+        """As `derive`, for an operator with a topology of its own, such as a part of the graph."""
         if key not in self._cache:
             with preparing():
                 self._cache[key] = compute()
@@ -134,7 +134,7 @@ class Operator:
         return self._cache[key]
 
     def streamed(self, dtype: torch.dtype) -> StreamedMatrix:
-        """For a graph under a budget."""
+        """The matrix in its files, for a graph under a budget."""
         assert isinstance(self.topology, StoredTopology)
         if (key := (self.end, dtype, self.cusparse, "streamed")) not in self._cache:
             weights = self._weights(dtype)

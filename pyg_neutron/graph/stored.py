@@ -157,7 +157,7 @@ class StoredTopology(Topology):
         return side, permute(Streamed.of(by_target, self.budget, CPU), side.order, working)
 
     def _transposed(self) -> Side:
-        """Its `order` refers to the CSR by target."""
+        """Sorts the edges by source, into files. The `order` refers to the CSR by target."""
         step, count = self.step(ENTRY_BYTES), self.num_edges
 
         def pairs() -> Iterator[tuple[Tensor, Tensor]]:

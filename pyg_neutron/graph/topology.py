@@ -168,11 +168,11 @@ class Topology:
         return Matrix(*self.pattern(end), order=self.row_order(end))
 
     def row_order(self, end: int) -> RowOrder:
-        """Where sources and destinations are the same nodes, one order serves both."""
+        """The order in which a GPU visits this end's rows. A square graph has one for both ends."""
         return self.derive(("row order", 1 if self.size[0] == self.size[1] else end), RowOrder)
 
     def count_call(self) -> None:
-        """Gives the rows an order, once the graph has shown that this will pay."""
+        """Counts a layer's call. A large graph's rows get an order after `ORDER_CALLS` of them."""
         self._calls += 1
         large = max(self.size) >= ORDER_NODES and self.num_edges >= ORDER_EDGES
         if self._calls == ORDER_CALLS + 1 and large and self.budget is None:
@@ -226,10 +226,10 @@ class Topology:
         """The most edges into one node."""
         return int(self.degree(1).max()) if self.num_edges else 0
 
-    # A rank that holds only some of the edges answers the next five otherwise.
+    # A rank that holds only some of the edges overrides these, down to `dropout_positions`.
 
     def of_edges(self, name: str, values: Tensor) -> Tensor:
-        """Of the argument `name` with a row for each edge, the rows of the edges that are here."""
+        """Selects this rank's edges from the argument `name`, which has a row for each edge."""
         return values
 
     def given_order(self) -> Tensor | None:
@@ -237,6 +237,7 @@ class Topology:
         return None
 
     def target_ids(self) -> Tensor:
+        """Each target's id in the whole graph."""
         return torch.arange(self.size[1], device=self.device)
 
     def checking(self) -> AbstractContextManager[object]:
@@ -248,7 +249,7 @@ class Topology:
         return values
 
     def dropout_positions(self) -> tuple[int | Tensor, int | Tensor]:
-        """Where the edges, and then the added self-loops, stand for the sake of dropout."""
+        """The positions in dropout's random stream of the edges, and of the added self-loops."""
         return 0, self.num_edges
 
     def loops(self) -> tuple[Tensor, Tensor]:

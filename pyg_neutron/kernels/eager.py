@@ -13,5 +13,5 @@ REASON = (
 
 
 def eager(function: F) -> F:
-    """For each way into the package that a model's `forward` can take."""
+    """Stops `torch.compile` at a function. Each entry point that a `forward` can call needs it."""
     return torch.compiler.disable(function, reason=REASON)

@@ -12,10 +12,11 @@ from .matrix import Matrix
 
 
 class Keys(NamedTuple):
-    """Edge `e`, `j -> i`, scores `(att * leaky_relu(z, slope)).sum(-1)`.
+    """The inputs of attention's scores.
 
-    Here `z` is `source[j] + target[i] + weight @ features[e]`. That is GATv2's score. GAT's is the
-    case of one channel, with `att` all ones.
+    Edge `e`, `j -> i`, scores `(att * leaky_relu(z, slope)).sum(-1)`, where `z` is
+    `source[j] + target[i] + weight @ features[e]`. That is GATv2's score. GAT's is the case of one
+    channel, with `att` all ones.
     """
 
     source: Tensor  # [sources, heads, channels]

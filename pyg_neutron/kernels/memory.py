@@ -33,7 +33,10 @@ def naming_the_budget() -> Iterator[None]:
 
 @contextmanager
 def preparing() -> Iterator[None]:
-    """For code that derives something from a graph. Training may use what an evaluation made."""
+    """The context for deriving something from a graph that is then cached.
+
+    It leaves inference mode, since training may later use what an evaluation has cached.
+    """
     with naming_the_budget(), torch.inference_mode(False):
         yield
 

@@ -48,7 +48,10 @@ class Loop(NamedTuple):
 
 
 class Pass:
-    """Its rows are the sources or the targets. It loads the `stored` terms, under these names."""
+    """One kernel, whose rows are the sources or the targets, as `end` says.
+
+    It does not compute the `stored` terms, but loads each from the tensor of that name.
+    """
 
     def __init__(self, end: Space, writes: Sequence[Write], stored: Mapping[Term, str]) -> None:
         self.end, self.writes, self.stored = end, list(writes), dict(stored)

@@ -23,7 +23,10 @@ T = TypeVar("T")
 
 
 class TrainingStep:
-    """Autograd's graph keeps it alive, so a forward pass that is dropped ends it too."""
+    """The readings of one training step.
+
+    Autograd's graph keeps it alive, so a forward pass that is dropped ends it too.
+    """
 
     def __init__(self) -> None:
         self.layers: set[int] = set()

@@ -36,7 +36,10 @@ def _operator(op: str, swap: bool = False) -> Callable[..., Term]:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Term:
-    """Besides the operations on single elements, whose operands may also have the size 1:
+    """An operation on flat rows of numbers.
+
+    Operands of an elementwise operation may have the size 1, and are then broadcast. The others
+    are:
 
     | `op` | Operands | `detail` |
     | --- | --- | --- |
@@ -184,7 +187,7 @@ def lift(x: Term) -> Term:
 
 
 def larger(a: Any, b: Any) -> Term:
-    """NaN wins."""
+    """The elementwise maximum, which is NaN if either is."""
     a, b = promoted([a, b], "int")
     return where((a > b) | ~a.equals(a), a, b)
 

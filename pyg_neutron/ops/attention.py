@@ -44,7 +44,7 @@ def distinct(
 
 
 class Attend(EdgeOp):
-    """Its inputs and its result are `[nodes, heads * channels]`.
+    """Attention as an op. Its inputs and its result are `[nodes, heads * channels]`.
 
     Its `weights` are `att`, and with edge features also those and their linear map: see `Keys`.
     """

@@ -71,15 +71,16 @@ class EdgeOp:
     def forward(
         self, tiles: list[Tile], pieces: Sequence[Piece], dtype: torch.dtype
     ) -> Iterator[Tensor]:
-        """The result. The caller converts it to `dtype`, unless a kernel has."""
+        """Yields each piece of the result. The caller converts it to `dtype` if need be."""
         raise NotImplementedError
 
     def backward(self, tiles: list[Tile], pieces: Sequence[Piece]) -> Iterator[list[Tensor]]:
-        """From the gradient of the result, those of the inputs on sources."""
+        """From the result's gradient, yields each piece of the gradients on the sources."""
         raise NotImplementedError
 
 
 def all_rows(count: int) -> list[Piece]:
+    """The pieces of a result that is not cut."""
     return [[slice(0, count)]]
 
 
@@ -94,7 +95,7 @@ def places(piece: Piece, x: Tensor) -> Iterator[tuple[slice, Tensor]]:
 
 
 def take(x: Tensor, piece: Piece) -> Tensor:
-    """A piece of a tensor that has all rows."""
+    """The rows of a piece, from a tensor that has all rows."""
     if len(piece) == 1:
         return x if piece[0] == slice(0, len(x)) else x[piece[0]]
     return torch.cat([x[:0], *(x[rows] for rows in piece)])

@@ -39,7 +39,7 @@ class EdgesByTarget:
         return self.rowptr.cpu()
 
     def by_source(self, count: int, with_positions: bool) -> Rows:
-        """For so many sources. It is kept."""
+        """The same edges, sorted by their `count` sources. The result is cached."""
         known = self._by_source
         if not known or (with_positions and known[0].positions is None):
             with preparing():
@@ -120,7 +120,7 @@ class Block:
 
 
 def lifted(x: Expression, num_edges: int) -> Expression:
-    """From the targets to their edges."""
+    """The expression that gives each edge its target's row of `x`."""
     shape, axis = torch.Size(x.shape_for(num_edges)), x.axis
 
     def run(block: Block, x: Tensor) -> Tensor:
@@ -131,7 +131,7 @@ def lifted(x: Expression, num_edges: int) -> Expression:
 
 
 class Program:
-    """Its inputs and outputs have their rows on the first axis."""
+    """Expressions as a list of steps. Its inputs and outputs have their rows on the first axis."""
 
     def __init__(self, outputs: Sequence[Expression]) -> None:
         order = in_order(outputs)
@@ -163,7 +163,7 @@ class Program:
         )
 
     def __call__(self, block: Block | int, inputs: Sequence[Tensor]) -> list[Tensor]:
-        """From the block's rows of the inputs. Work on the nodes alone takes their number."""
+        """Computes a block's rows of the outputs. For work on nodes, `block` is a row count."""
         pairs = zip(inputs, self.reads, strict=True)
         values: list[Any] = [x.movedim(0, axis) if axis else x for x, (_, axis) in pairs]
         for run, space, operands, finished in self.steps:

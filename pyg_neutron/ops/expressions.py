@@ -72,6 +72,7 @@ class Expression:
 
     @property
     def is_stored(self) -> bool:
+        """Whether its value exists as a tensor, with a row for each thing in its `space`."""
         return self.reads == self.space
 
     @property
@@ -103,7 +104,7 @@ class Expression:
         return Expression(space, self.axis, self.shape, self.dtype, self.requires_grad, reads=reads)
 
     def store(self, tensor: Tensor) -> None:
-        """From now on, whatever depends on it reads this."""
+        """Turns it into an input with this value, which whatever depends on it then reads."""
         self.kind, self.run, self.operands, self.key, self.detail = "input", None, (), (), None
         self.tensor, self.reads = tensor, self.space
 
@@ -129,7 +130,10 @@ def rebuilt(
     change: Callable[[Expression], Expression] = lambda x: x,
     known: dict[Expression, Expression] | None = None,
 ) -> list[Expression]:
-    """Copies, in which the `known` expressions are replaced, and `change` has seen each other."""
+    """Copies the outputs, with each expression in `known` replaced by its entry there.
+
+    Every other expression passes through `change`, after its operands have.
+    """
     outputs, found = list(outputs), dict(known or {})
     for x in in_order(outputs, found.__contains__):
         if x not in found:

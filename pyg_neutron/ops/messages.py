@@ -26,7 +26,11 @@ def on_edges(
     inputs: Sequence[Tensor],
     is_private: Sequence[bool],
 ) -> list[Tensor]:
-    """Differentiable any number of times. An input that `is_private` is never written to."""
+    """Runs the program on this rank's edges. It is differentiable any number of times.
+
+    An input that `is_private` is one that the user cannot write to, so backward needs no copy of
+    it.
+    """
     with torch.autocast(graph.rowptr.device.type, enabled=False), span("P"):
         if fused is None and len(list(islice(program.blocks(graph), 2))) == 1:
             return at_once(program, graph, inputs)
@@ -34,7 +38,10 @@ def on_edges(
 
 
 def saved_as(inputs: Sequence[Tensor], is_private: Sequence[bool]) -> list[Tensor]:
-    """PyG saves copies for each edge, so its users may write to an input before backward."""
+    """The inputs in the form that backward keeps: contiguous, and copied unless private.
+
+    PyG saves copies for each edge, so its users may write to an input before backward.
+    """
     saves = torch.is_grad_enabled() and any(x.requires_grad for x in inputs)
     prepared: dict[int, Tensor] = {}
     for x, private in zip(inputs, is_private, strict=True):
@@ -44,7 +51,7 @@ def saved_as(inputs: Sequence[Tensor], is_private: Sequence[bool]) -> list[Tenso
 
 
 def _contiguous(x: Tensor, copies: bool) -> Tensor:
-    """Axes that merely repeat stay so."""
+    """A contiguous `x`, except that a constant's broadcast axes are not written out."""
     if 0 in x.stride() and not x.requires_grad:
         once = x[tuple(slice(None if step else 1) for step in x.stride())]
         return once.clone().expand(x.shape)
@@ -52,7 +59,7 @@ def _contiguous(x: Tensor, copies: bool) -> Tensor:
 
 
 def at_once(program: Program, graph: EdgesByTarget, inputs: Sequence[Tensor]) -> list[Tensor]:
-    """As one block, with autograd's own backward."""
+    """Runs the program on all edges as one block, with autograd's own backward."""
     block = Block(graph, slice(0, len(graph.rowptr) - 1), slice(0, len(graph.sources)))
     found = []
     for out, (space, *_) in zip(
@@ -134,7 +141,7 @@ def gradients(
 
 
 def as_results(ctx: Any, program: Program, outs: Sequence[Tensor]) -> tuple[Tensor, ...]:
-    """For the `forward` of an `autograd.Function`. The user may write to them."""
+    """Prepares the outputs of an `autograd.Function`, such that the user may write to them."""
     outs = [x.detach() for x in outs]
     pairs = zip(outs, program.writes, strict=True)
     ctx.set_materialize_grads(False)

@@ -22,7 +22,7 @@ PADDED_EDGES = 1 << 19  # From this many edges, a GPU gains by heads that are wh
 
 
 class InOnePass:
-    """It is driven as `InPhases` is."""
+    """Runs the one-pass kernels behind the methods of `InPhases`, so `Attend` can use either."""
 
     kind: type[OnePass]
     keeps_result = False
@@ -46,7 +46,7 @@ class InOnePass:
         dropout: EdgeDropout | None,
         learns: bool,
     ) -> InOnePass | None:
-        """If this is a GPU, and Triton has compiled the kernels for such inputs."""
+        """An instance, or `None` unless Triton has compiled the GPU's kernels for such inputs."""
         if kernels.backend(value) is kernels.cpu or not kernels.cuda.uses_triton("one_pass"):
             return None
         if value.size(2) == 0 or (dropout is not None and dropout.positions is not None):

@@ -30,7 +30,7 @@ class Part(NamedTuple):
     streamed: dict[int, Tensor]  # Its rows of the inputs that are in files, by their places.
 
     def place(self, space: str | None) -> Tensor | slice:
-        """Its rows in an input that is in memory."""
+        """The part's rows in an input that is in memory."""
         if space == "edges":
             return self.graph.ids_of_rows()
         return self.targets if space == "targets" else slice(None)
@@ -59,7 +59,7 @@ def by_parts(
     inputs: Sequence[Tensor],
     is_private: Sequence[bool],
 ) -> list[Tensor]:
-    """As `on_edges`, for results on the targets."""
+    """As `messages.on_edges`, a part at a time. All results must have a row for each target."""
     return list(_ByParts.apply(program, fused, parts, *saved_as(inputs, is_private)))
 
 

@@ -94,7 +94,7 @@ class InPhases:
             run(a, self.dropped, None, False, self.value, out)
 
     def suspend(self) -> list[Tensor | None]:
-        """Hands over what backward needs. It computes the dropped weights again."""
+        """Returns what backward needs, and drops all tensors. Backward repeats the dropout."""
         needs_alpha = self.softmax or self.value is not None
         saved = [self.alpha if needs_alpha else None, self.value]
         saved += [] if self.keys is None else self.keys.tensors()
@@ -200,7 +200,7 @@ class InPhases:
 
 
 def widened(keys: Keys, value: Tensor | None) -> tuple[Keys, Tensor | None]:
-    """Contiguous, and in the type that sums are kept in. Tensors that are one stay one."""
+    """Makes the tensors contiguous, in the type of their sums. Shared tensors stay shared."""
     wide = sum_dtype(keys.source.dtype)
     given = {id(x): x for x in (value, *keys.tensors()) if x is not None}
     found = {key: x.to(wide).contiguous() for key, x in given.items()}

@@ -26,7 +26,7 @@ def _suits_kernels(x: Tensor) -> bool:
 
 
 def along(axis: int, run: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
-    """For rows that lie on another axis."""
+    """Applies `run`, which takes rows on the first axis, to an `x` that has them on `axis`."""
     return run(x.movedim(axis, 0)).movedim(0, axis) if axis else run(x)
 
 

@@ -31,9 +31,10 @@ class Spmm(EdgeOp):
     dtype: torch.dtype  # Of the result of a hop.
     hops: int = 1
     teleport: float = 0.0
-    cuts_forward: bool = True
+    cuts_forward: bool = True  # Whether to cut the matrix by the parts of the input.
     cuts_backward: bool = True
-    # With several, a node has that many rows of the matrix, along a middle axis of its tensor.
+    # If set, each source has that many columns of the matrix, or each target that many rows, as
+    # for relations. They lie along a middle axis of its tensor.
     source_rows: int | None = None
     target_rows: int | None = None
     # The transpose as a product into the same targets, which a symmetric graph allows.
@@ -58,7 +59,7 @@ class Spmm(EdgeOp):
         )
 
     def row_shape(self, width: int) -> tuple[int, ...]:
-        """That of a target's result."""
+        """The shape of one target's result."""
         return (width,) if self.target_rows is None else (self.target_rows, width)
 
     def source_scale(self, dtype: torch.dtype) -> Tensor | None:
@@ -67,7 +68,7 @@ class Spmm(EdgeOp):
         return self.operator.col_scale if exact and self.cuts_forward else None
 
     def prepare(self, tile: Tile, pieces: Sequence[Piece]) -> None:
-        """Sorting edges takes memory and waits for a GPU, so it is done before rows travel."""
+        """Builds the blocks before any row travels, as sorting takes memory and waits for a GPU."""
         split = self._split(tile)
         for piece in pieces if self.hops == 1 else all_rows(self.num_targets):
             for rows in piece:

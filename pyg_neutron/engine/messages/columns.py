@@ -48,7 +48,11 @@ def _workers(tile: EdgeTile) -> range:
 
 
 class ColumnTile(EdgeTile):
-    """Each tensor on nodes is cut into the same number of `groups`, unless it is whole in each."""
+    """An `EdgeTile` with all edges, and a block of the columns of each tensor on nodes.
+
+    Each tensor is cut into the same number of `groups`, such as heads. One whose width they do not
+    divide is whole on every worker.
+    """
 
     by_targets = False
     groups: int
@@ -57,7 +61,7 @@ class ColumnTile(EdgeTile):
     def of(
         cls, tile: EdgeTile, results: Sequence[Expression], fused: Fused
     ) -> tuple[ColumnTile, Columns] | None:
-        """With this rank's columns, or `None` if the message mixes them."""
+        """The tile and this rank's columns, or `None` if the message mixes its columns."""
         found = cls(
             tile.name, tile.edge_index, tile.flow, (tile.sources, tile.targets), tile.sample
         )
@@ -113,7 +117,7 @@ class ColumnTile(EdgeTile):
         return self._all_edges(x)
 
     def _count_edges(self) -> list[Tensor]:
-        """The first worker tells the holders."""
+        """As in `EdgeTile`. The first worker counts, and sends the result to the holders."""
         edges, tiling, found = self.edges, self.graph.tiling(None), []
         assert isinstance(edges, EdgesByTarget)
         for route, ids in ((tiling.sources, edges.sources), (tiling.targets, edges.targets)):

@@ -18,15 +18,14 @@ if TYPE_CHECKING:
 
 @dataclass(eq=False)
 class Memory:
-    """Views of one tensor share it."""
+    """Stands for a deferred tensor's storage. Views of one tensor share this object."""
 
-    is_foreign: bool = (
-        False  # Whether a real tensor has it too, so that a write would have to reach that.
-    )
+    # Whether a real tensor has this memory too, so that a write would have to reach that.
+    is_foreign: bool = False
 
 
 class Deferred(Tensor):
-    """It means the whole tensor, as PyG would have computed it."""
+    """Stands for the whole tensor that PyG would have computed. `expression` says how."""
 
     precedes_node_tensors = True
     _dispatch: Callable[[Any, Any, Any], Any]  # Set by `rules`, which depends on this module.

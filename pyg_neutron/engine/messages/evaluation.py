@@ -24,7 +24,7 @@ from .tile import EdgeTile
 
 
 class Evaluation:
-    """All ranks make one together. Their `history` must be equal."""
+    """One evaluation, which all ranks make together. Their `history` must be equal."""
 
     def __init__(self, tile: EdgeTile, history: int) -> None:
         self.tile, self.history = tile, history
@@ -35,6 +35,7 @@ class Evaluation:
     def run(
         self, outputs: Sequence[Expression], trusted: set[int], may_compile: bool
     ) -> list[Tensor]:
+        """This rank's rows of the outputs. Inputs with `trusted` ids are not compared."""
         device, inputs = self.tile.sample.device, inputs_of(outputs)
         stages = staged(outputs, device)
         results = stages.on_edges.results
@@ -104,7 +105,10 @@ class Evaluation:
         return found if isinstance(found, Fused) else None
 
     def _choose_columns(self, results: Sequence[Expression], fused: Fused | None) -> Columns | None:
-        """If the ranks are to divide those, it takes the tile for that."""
+        """This rank's columns, if the ranks are to divide the columns rather than the edges.
+
+        In that case it also replaces `tile` by a `ColumnTile`.
+        """
         if not suits_columns(self.tile, results):
             return None
         found = None if fused is None else ColumnTile.of(self.tile, results, fused)
@@ -117,7 +121,10 @@ class Evaluation:
         return columns
 
     def _before(self, stages: dict[Space, Stage], used: dict[Space, Tensor | None]) -> list[Tensor]:
-        """Nodes without an edge are left out, as in PyG. A NaN of theirs would reach a gradient."""
+        """Runs the work on nodes that precedes the edges, on the rows that are `used`.
+
+        Nodes without an edge are left out, as in PyG. A NaN of theirs would reach a gradient.
+        """
         copies: dict[tuple[int, int], Tensor] = {}
 
         def rows_of(x: Expression, rows: Tensor | None) -> Tensor:
@@ -140,7 +147,11 @@ class Evaluation:
         return []
 
     def _on_all_ranks(self, run: Callable[[], list[Tensor]]) -> list[Tensor]:
-        """Bad values fail on one rank. PyG's code then raises on all, from the user's own line."""
+        """Returns `run()`, or raises `Untraceable` on all ranks if it has failed on one.
+
+        The call then starts again as PyG's code, which raises on all ranks from the user's own
+        line.
+        """
         failure = None
         with Agreement(self.tile.group, self.tile.name) as agreement:
             try:

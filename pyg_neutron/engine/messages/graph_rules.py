@@ -32,7 +32,7 @@ def _rule(names: str) -> Callable[[Rule], Rule]:
 
 
 def expression_of(x: Tensor, trace: Trace, space: Space, axis: int, name: str) -> Expression:
-    """Any tensor, as one with such rows along `axis`."""
+    """The expression of any tensor, deferred or not, with rows of `space` along `axis`."""
     if not isinstance(x, Deferred):
         trace.watch(x)
         return trace.input(x, space, axis)
@@ -49,7 +49,7 @@ def _learns(*operands: Expression) -> bool:
 
 @_rule("new_zeros new_ones new_full new_empty new_tensor new")
 def _new(call: Call, trace: Trace) -> Any:
-    """PyG's `scatter` begins with these."""
+    """Defers a constant tensor on targets or edges, such as the zeros that `scatter` adds to."""
     x, axis = call.input, call.input.expression.axis if isinstance(call.input, Deferred) else None
     if axis is None:
         return NotImplemented
@@ -116,6 +116,7 @@ def _both_ends(call: Call, trace: Trace) -> Any:
 
 @_rule("scatter_add index_add scatter_reduce")
 def _to_targets(call: Call, trace: Trace) -> Any:
+    """Records a scatter by the edges' own targets as a reduction over each target's edges."""
     into, index, x = call.input, call.get(2, "index"), call.get(3, "src source")
     dims = named_axes(call.get(1, "dim"), into.dim())
     if _end_named(index) != "targets" or dims is None or "alpha" in call.kwargs:

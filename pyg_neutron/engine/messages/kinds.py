@@ -40,7 +40,10 @@ _PRINTABLE += (torch.dtype, torch.device, torch.memory_format, torch.layout)  # 
 
 
 def kind_of(call: Call, operands: Sequence[Expression], out: Any) -> tuple[Kind, Any]:
-    """And its detail. A special kind needs its usual form, with operands that are all distinct."""
+    """The `kind` and the `detail` of a call's expression.
+
+    A call gets a special kind only in its usual form, with operands that are all distinct.
+    """
     if not isinstance(out, Tensor):
         return "results", None
     kind = _KINDS.get(call.func, "map")
@@ -103,7 +106,10 @@ def cast_on(device: torch.device) -> torch.dtype | None:
 
 
 def key_of(call: Call, found: axes.RowWise, device: torch.device) -> Hashable:
-    """It has the call's numbers, except those of a shape, which change with the graph."""
+    """The `Expression.key` of a call, or `None` if it has an argument that cannot be printed.
+
+    It has the call's numbers, except those of a shape, which change with the graph.
+    """
     if found.states_shape:
         return call.func
     if not all(isinstance(x, _PRINTABLE) for x in leaves((call.args, call.kwargs))):

@@ -71,7 +71,7 @@ def _dispatch(func: Any, args: Any, kwargs: Any) -> Any:
 
 
 def _without_lenders(call: Call) -> Call:
-    """The other tensor only lends its shape or its type."""
+    """Rewrites `view_as`, `type_as` and the like, which read only a tensor's shape or type."""
     x, other = call.input, call.get(1, "other tensor")
     if not isinstance(other, Tensor):
         return call
@@ -87,6 +87,7 @@ def _is_sole(x: Deferred) -> bool:
 
 
 def _recorded(call: Call, trace: Trace) -> Any:
+    """The call's deferred result, or `NotImplemented` unless it treats each row alone."""
     if call.in_place and not isinstance(call.input, Deferred):
         return NotImplemented
     deferred = [x for x in call.tensors() if isinstance(x, Deferred)]
@@ -167,7 +168,10 @@ def _sample(x: Expression, device: torch.device) -> Tensor:
 def _replay(
     call: Call, found: axes.RowWise, tensors: list[Tensor], device: torch.device
 ) -> Callable[..., Any]:
-    """`run(count, *tensors)`. It refers to none of the tensors, and writes to none."""
+    """The function `run(count, *tensors)`, which repeats the call on a block of `count` rows.
+
+    It holds none of the call's tensors, and writes to none of those that it is given.
+    """
     slots = {id(x): torch.empty(0) for x in tensors}
     template, run = call.mapped(lambda x: slots[id(x)]), found.run
     memo = {id(slot): slot for slot in slots.values()}  # The caller may change a list of ids later.
@@ -196,7 +200,10 @@ def _with_values(call: Call, trace: Trace) -> Call:
 
 
 def _on_real_tensors(call: Call, trace: Trace, writes: bool) -> Any:
-    """Results that seem to have the same rows are deferred again, so later steps run by blocks."""
+    """Computes the deferred arguments, and runs the call on them.
+
+    Results that seem to have the same rows are deferred again, so later steps run by blocks.
+    """
     lead = next(x for x in call.tensors() if isinstance(x, Deferred)).expression
     real = _with_values(call, trace)
     if writes and isinstance(call.input, Deferred):  # What was recorded needs the old values.

@@ -81,7 +81,7 @@ class StreamedEdges:
         self.budget.require_in_all(largest, what, advice)
 
     def _sorted(self, x: Tensor) -> FileArray:
-        """In the order of the edges by target. The last few are kept."""
+        """Sorts values on edges into the order by target, in a file. The last four are kept."""
         kept, key = self.topology.derive("sorted for messages", dict[object, FileArray]), stamp(x)
         kept[key] = kept.pop(key) if key in kept else self.topology.sorted_values(x, 1)[1]
         for old in list(kept)[:-4]:

@@ -31,7 +31,7 @@ from .streaming import StreamedEdges
 
 
 class EdgeTile:
-    """It reads the graph only once something is to run on its edges."""
+    """The part of a message that this rank computes. It reads the graph only on first use."""
 
     by_targets = True
     owner = 0  # The layer's id.
@@ -93,7 +93,10 @@ class EdgeTile:
         return self.edge_layout if space == "edges" else getattr(self, str(space))
 
     def require_equal(self, tensors: Sequence[Tensor]) -> None:
-        """Plain tensors must be, to enter divided work. A GPU's sums differ in their last bits."""
+        """Raises `Untraceable` unless these whole tensors are equal on all ranks.
+
+        Close values count as equal, because a GPU's sums differ in their last bits.
+        """
         if not equal_on_all_ranks(self.name, tensors, self.group):
             with Agreement(self.group, self.name) as agreement:
                 agreement.compare([(x.shape, x.dtype) for x in tensors])
@@ -148,7 +151,7 @@ class EdgeTile:
         return self.graph.topology.of_edges("an argument", replicate_all([x], self.group)[0])
 
     def to_tile(self, own: Tensor, input: Expression) -> Tensor:
-        """From this rank's rows of an input, what its edges read."""
+        """Turns this rank's rows of an input into those that its edges read, halo included."""
         if self.group.size == 1 or input.reads != "sources":
             return own
         if (key := (id(own),)) not in self._tiles:
@@ -180,7 +183,7 @@ class EdgeTile:
         return self.graph.topology.derive(key, compute)[end == "targets"]
 
     def _degrees(self) -> list[Tensor]:
-        """Those of this rank's sources and targets, if it knows them."""
+        """The degrees of this rank's sources and targets if the graph streams, or else nothing."""
         ends = enumerate((self.sources, self.targets)) if self.streams else ()
         return [self.graph.topology.degree(end)[rows.own] for end, rows in ends]
 
@@ -193,7 +196,7 @@ class EdgeTile:
         return [collect(named, route, self.group, 1)[:, 0], edges.rowptr.diff()]
 
     def divided(self, own: Tensor, expression: Expression, history: int) -> Tensor:
-        """The tensor that an expression means, from this rank's rows."""
+        """Wraps this rank's rows of an expression as the tensor that the user's code sees."""
         rows = self.layout(expression.space)
         is_plain = (
             self.group.size == 1 and expression.space == "edges" and not rows.divides_indexing

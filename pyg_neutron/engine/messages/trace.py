@@ -68,7 +68,7 @@ class Trace:
     # Inputs.
 
     def input(self, x: Tensor, reads: Space, axis: int = 0) -> Expression:
-        """The tensor as blocks read it."""
+        """Makes `x` an input expression, with a row along `axis` for each thing that it `reads`."""
         space: Space = "edges" if reads == "sources" else reads
         found = Expression(space, axis, x.shape, x.dtype, x.requires_grad, tensor=x, reads=reads)
         if reads == "sources":
@@ -78,7 +78,10 @@ class Trace:
         return found
 
     def watch(self, x: Tensor) -> None:
-        """torch counts no write through `.data`, nor batch norm's to its statistics."""
+        """Keeps a copy of a small tensor, to notice writes to it and to undo them.
+
+        torch's version counter misses writes through `.data`, and batch norm's to its statistics.
+        """
         is_small = memory.is_plain(x) and x.numel() <= WATCHED and 0 not in x.stride()
         if is_small and id(x) not in self._first_values:
             self._first_values[id(x)] = (x, x.detach().clone())
@@ -89,7 +92,7 @@ class Trace:
         return [pair for pair in pairs if next(found) != next(found)]
 
     def undo_writes(self) -> None:
-        """Before the call starts again."""
+        """Restores the watched tensors, before the call starts again."""
         for x, first in self._written():
             x.data = x.data.copy_(first) if x.shape == first.shape else first
 
@@ -143,7 +146,10 @@ class Trace:
         return [x.make() if x.make else x.expression.tensor for x in tensors]  # type: ignore[misc]
 
     def computes(self, outputs: Sequence[Expression], stores: bool = True) -> None:
-        """To be called before these get their values, or enter a product."""
+        """Checks that no input has changed, before these outputs are computed or enter a product.
+
+        It also notes the expressions that are computed along the way, but not stored.
+        """
         order = in_order(outputs)
         inputs = [(x, x.tensor) for x in order if x.tensor is not None]
         if any(self._versions[x] != stored_version(held) for x, held in inputs) or self._written():

@@ -40,7 +40,7 @@ _OPERATIONS: dict[str, Callable[..., Value]] = {
 
 
 def run_pass(steps: Pass, edges: Rows, tensors: dict[str, Tensor], real: torch.dtype) -> bool:
-    """The number of threads changes no bit."""
+    """Runs the pass, and adds its results to `tensors`. The number of threads changes no bit."""
     rowptr, col = edges.rowptr, edges.col
     sums = [x.term.size * x.table_rows for x in steps.writes if x.sums]
     tasks = min(1 + (len(col) + len(rowptr)) // TASK, max(16, PARTIAL // max([1, *sums])))

@@ -30,9 +30,8 @@ def _maximum(
         with k.loop(rowptr[i], rowptr[i + 1]) as entry:
             x.row(ahead(col, entry, end, width * x.dtype.itemsize)).prefetch(width)
             for peak, vector in zip(peaks, tile.load(x.row(col[entry])), strict=True):
-                peak.value = vector.max(peak.value).where(
-                    vector.equals(vector), vector
-                )  # NaN wins.
+                # A NaN, which does not equal itself, becomes the maximum.
+                peak.value = vector.max(peak.value).where(vector.equals(vector), vector)
         tile.store(out.row(i), [peak.value.where(rowptr[i] < rowptr[i + 1], 0.0) for peak in peaks])
 
 

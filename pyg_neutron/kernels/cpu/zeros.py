@@ -93,7 +93,7 @@ class Sieve:
 
     @cached_property
     def named(self) -> slice:
-        """The other rows of `x` may not have arrived yet."""
+        """The range of `x` that the entries name. Its other rows may not have arrived yet."""
         lowest, highest = self.col.aminmax()
         return slice(int(lowest), int(highest) + 1)
 

@@ -1,4 +1,4 @@
-"""Fused kernels on a GPU. Their form in torch's operations is the blocks."""
+"""Fused kernels on a GPU. Without Triton, `run_pass` declines, and the message runs by blocks."""
 
 import torch
 from torch import Tensor

@@ -29,10 +29,11 @@ _variants: Counter[Hashable] = Counter()
 
 
 def compiled(outputs: Sequence[Expression], device: torch.device, owner: int) -> Fused | str:
-    """Or why they cannot be compiled.
+    """The compiled form of the outputs, or else a text that says why they have none.
 
-    The layer's own code has just run, so the expressions hold all that it read. They are the guard.
-    The `owner` tells layers apart, each of which may have numbers of its own.
+    Kernels are cached by their expressions. The layer's own code has just run, so those hold every
+    number and branch that it read. `owner` tells layers apart, since each may compile `VARIANTS`
+    sets of numbers.
     """
     order = in_order(outputs)
     places = {x: at for at, x in enumerate(order)}
@@ -89,7 +90,7 @@ class Kernels:
 
 
 def _in_passes(found: Traced) -> tuple[list[Pass], list[Pass], list[str]]:
-    """Those of forward and of backward, and the names of what the former saves for the latter."""
+    """The passes of forward and of backward, and the names of what forward saves for backward."""
     by_source = [
         x._replace(term=terms.reduce("sum", x.term, "sources"))
         for _, x in found.gradients
@@ -126,7 +127,7 @@ def _writes_of(names: dict[Term, str]) -> list[Write]:
 
 @dataclass(frozen=True)
 class Fused:
-    """Its inputs are those of the expressions, in order and with their rows first."""
+    """A compiled message. It takes the expressions' inputs in order, with their rows first."""
 
     code: Kernels
     keys: dict[str, tuple[int, int]]  # Those of this call's dropout.

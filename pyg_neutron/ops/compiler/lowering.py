@@ -158,7 +158,7 @@ def _computed(name: str, args: Any, kwargs: Any, out: Any) -> Term:
 
 
 def _number(value: Any, dtype: torch.dtype) -> Term:
-    """As torch rounds it."""
+    """A Python number as a term, rounded as torch would round it to `dtype`."""
     if isinstance(value, float) and dtype.is_floating_point:
         value = torch.tensor(value, dtype=torch.float64, device="cpu").to(dtype).item()
     return number(value)

@@ -44,7 +44,11 @@ def rewritten(outputs: Sequence[Expression], device: torch.device) -> list[Expre
 def _derived(
     like: Expression, kind: Kind, run: Callable[..., Tensor], *operands: Expression, **fields: Any
 ) -> Expression:
-    """With the rows of `like`. On the edges, the code of `run` must tell all that it does."""
+    """A new expression `run(*operands)`, with the rows of `like`.
+
+    The code of `run` is its key among compiled kernels. So on the edges, `run` must capture no
+    values.
+    """
     learns = any(x.requires_grad for x in operands) and torch.is_grad_enabled()
     found = Expression(like.space, like.axis, like.shape, like.dtype, learns, kind, None, operands)
     found = replace(found, name=like.name, key=run.__code__, **fields)
@@ -105,7 +109,7 @@ def _sum(like: Expression, parts: list[Expression]) -> Expression:
 
 
 def _products(x: Expression, weight: Expression, ends: Ends) -> list[Product]:
-    """Their sum is the linear map of `x`."""
+    """Splits the linear map of `x` into products that sum to it, on one end each where possible."""
     if ends[x] != "edges":
         return [(x, weight)]
     if x.kind == "select" and (inner := x.operands[0]).kind == "cat":

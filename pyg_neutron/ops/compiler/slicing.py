@@ -24,7 +24,7 @@ from .tracing import Traced
 
 
 class Columns(NamedTuple):
-    """Those of one block. An input that has `None` is whole in every block."""
+    """One block's columns of each input and output. An input with `None` is whole in all blocks."""
 
     inputs: tuple[range | None, ...]
     outputs: tuple[range, ...]
@@ -128,7 +128,10 @@ def _folded(x: Term, at: int) -> range:
 
 
 def on_columns(outputs: Sequence[Expression], columns: Columns) -> list[Expression]:
-    """The same block in torch's operations, for a second derivative. It is no faster than all."""
+    """The same block as expressions for torch's operations, which a second derivative needs.
+
+    They compute all columns, and keep the block's.
+    """
     inputs = inputs_of(outputs)
     known = {
         x: _widened(x, own)

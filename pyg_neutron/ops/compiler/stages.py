@@ -17,7 +17,7 @@ _WORTH_MOVING = ("map", "linear", "matmul", "lookup")
 
 @dataclass
 class Stage:
-    """Its `results` give the values of the inputs that later stages have as `stand_ins`."""
+    """Some `results`, and for each the input among `stand_ins` by which later stages read it."""
 
     results: list[Expression]
     stand_ins: list[Expression]

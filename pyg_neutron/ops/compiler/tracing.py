@@ -30,7 +30,7 @@ _mark = torch.ops.pyg_neutron.mark.default
 
 
 class Traced(NamedTuple):
-    """Kernels know a tensor by its role and number, as `input_0`, `out_0` or `grad_out_0`."""
+    """What the kernels write. They name tensors by role and number: `input_0` or `grad_out_0`."""
 
     results: list[Write]  # The outputs, and any count of `bad_ids`.
     gradients: list[tuple[int, Write]]  # An input, and a part of its gradient.
@@ -141,6 +141,7 @@ class _Tracer:
         return self.values[x] if x.run else _Value(self._input(x, space))
 
     def _settled(self, x: Expression, space: Space) -> Any:
+        """The value of `x`, with any division that `_with_divisor` has put off."""
         tensor, divisor = self._value(x, space)
         return tensor if divisor is None else tensor / self._lift(divisor)
 
