@@ -10,7 +10,7 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 
 import torch
@@ -21,14 +21,18 @@ from ..kernels import memory
 from ..ops.base import EdgeOp, Tile, take
 from ..ops.spmm import Spmm
 from .blocks import Values
+from .exchanges import Exchanges
 from .schedule import Schedule
-from .transport import Exchanges, Inbox, Outbox, Port
+from .transport import Inbox, Outbox, Port
 
 Stream = Iterator[Values]
 
 
 class Stage:
-    """Backward's chunks have the gradients of those values whose samples need one."""
+    """One task of a chain, whose two passes map a stream of chunks to another.
+
+    In backward, a chunk holds the gradients of those values whose samples need one.
+    """
 
     inputs: Values  # A sample of each value, without rows.
     outputs: Values
@@ -39,7 +43,7 @@ class Stage:
 
     @property
     def key(self) -> object:
-        """It is equal on all ranks, and decides the sizes of the stage's exchanges."""
+        """What the ranks compare. It decides the sizes of the stage's exchanges."""
         raise NotImplementedError
 
     def forward(self, chunks: Stream, exchanges: Exchanges) -> Stream:
@@ -50,6 +54,7 @@ class Stage:
 
 
 def learned(samples: Values) -> Values:
+    """The values that need a gradient."""
     return {name: x for name, x in samples.items() if x.requires_grad}
 
 
@@ -93,7 +98,7 @@ class Handover(Stage):
         return Handover(learned(self.inputs), schedule, self.receivers, self.senders)
 
     def start(self, at: int, chunk: Values, exchanges: Exchanges) -> Callable[[], Values]:
-        """Returns the function that waits for the values."""
+        """Starts to send chunk `at`. Returns the function that waits for what arrives here."""
         if self.senders == self.receivers:
             return partial(dict, {name: chunk[name] for name in self.inputs})
         rank, shift = exchanges.group.rank, self.receivers.start - self.senders.start
@@ -126,14 +131,13 @@ class Propagate(Stage):
     bypass: Handover | None = None
     is_causal: bool = False  # Whether edges lead only to later chunks.
     is_reversed: bool = False  # Whether backward takes the chunks from the last to the first.
-    inputs: Values = field(default_factory=dict)
-    outputs: Values = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         passing = self.bypass.inputs if self.bypass else {}
         self.inputs = {**{name: port.like for name, port in self.ports}, **passing}
         self.outputs = {**passing, self.result[0]: self.result[1].like}
-        self.weights, self.op.learns = self.op.weights, self.result[1].like.requires_grad
+        self.weights = self.op.weights
+        self.op.learns = self.result[1].like.requires_grad
 
     @property
     def key(self) -> object:
@@ -155,6 +159,7 @@ class Propagate(Stage):
         op.saved = ()
 
     def _backward_ports(self) -> tuple[list[tuple[str, Port]], list[tuple[str, Port]]]:
+        """The ports on which the result's gradient enters, and the inputs' gradients leave."""
         (name, result), ports = self.result, self.ports
         if self.is_reversed:
             routes = {id(port.route): port.route.reversed() for _, port in (*ports, (name, result))}
@@ -167,10 +172,11 @@ class Propagate(Stage):
         self.grad_weights = [None] * len(self.weights)
         if not self.op.learns:
             assert bypass is not None
-            yield from _one_ahead(bypass.start(*entry, exchanges) for entry in enumerate(chunks))
+            yield from bypass.forward(chunks, exchanges)
             return
-        op, (grad, ports) = self.op, self._backward_ports()
-        op, source = op.t() if isinstance(op, Spmm) else op, ports[0][1]
+        grad, ports = self._backward_ports()
+        source = ports[0][1]
+        op: EdgeOp = self.op.t() if isinstance(self.op, Spmm) else self.op
         op.saved, self.saved = self.saved, ()
 
         def compute(tiles: list[Tile]) -> Iterator[list[Tensor]]:
@@ -201,7 +207,11 @@ class Propagate(Stage):
         bypass: Handover | None,
         returns_all: bool = True,
     ) -> Stream:
-        """One direction. Backward returns only what needs a gradient, and adds it up by name."""
+        """Either pass: sends all chunks to the tiles, computes, and yields the returning chunks.
+
+        Backward unsets `returns_all`. Then only the values that need a gradient get one, which is
+        added to any that came through `bypass` under the same name.
+        """
         route = outward[0][1].route
         inboxes = [self._inbox(op, port, exchanges) for _, port in inward]
         if isinstance(op, Spmm) and route.works:

@@ -31,7 +31,7 @@ from .shards import Shard
 from .stages import Propagate
 from .steps import Aggregate
 from .streamed_sums import StreamedSum
-from .transport import Port, collect, spread
+from .transport import Port, collect, spread, wire_dtype
 
 
 def summed(graph: LayerGraph) -> Operator:
@@ -60,7 +60,7 @@ class Sum(Reduction):
         edge_dropout: As in PyG's `APPNP`, each hop drops edges from what the hop before it left.
         relations: If given, the input has this many rows for each node along a middle axis, and
             the matrix a column for each.
-        may_drop_edges: Whether the approximate pipeline applies to it.
+        may_drop_edges: Whether an approximate pipeline may leave out edges from later chunks.
     """
 
     build: Callable[[LayerGraph], Operator] = summed
@@ -84,7 +84,10 @@ class Sum(Reduction):
         return self.can_be_kept
 
     def _check(self) -> None:
-        """A layer with `cached=True` brings the matrix of an earlier call."""
+        """Checks that the matrix suits this call.
+
+        It may not, because a layer with `cached=True` brings the matrix of an earlier call.
+        """
         graph, topology, x = self.graph, self.operator.topology, self.graph.x.sample
         if self.relations is not None:
             return
@@ -119,7 +122,7 @@ class Sum(Reduction):
         return self.operator.identity, None
 
     def _operators(self, operator: Operator, hops: int) -> Iterator[Operator]:
-        """That of each hop."""
+        """The matrix of each hop. They differ only under `edge_dropout`."""
         if not self.edge_dropout:
             yield from [operator] * hops
             return
@@ -136,7 +139,7 @@ class Sum(Reduction):
             yield operator
 
     def _with_autograd(self, step: Aggregate, operator: Operator, tile: Tensor) -> Tensor:
-        """For weights that learn, or that differ from hop to hop."""
+        """All hops on one tile, for edge weights that need a gradient or differ by hop."""
         operators, dtype = list(self._operators(operator, step.hops)), self.result_dtype(tile)
         return repeat(lambda k, z: spmm(operators[k], z, dtype), tile, step.hops, step.teleport)
 
@@ -157,8 +160,8 @@ class Sum(Reduction):
         wire = graph.propagator.exchange_dtype if graph.group.size > 1 else None
         if operator.requires_grad or self.edge_dropout:
             group, sources, targets, _ = graph.tiling(None)
-            tile = spread(x.to(_narrowed(x.dtype, wire)), sources, group).to(x.dtype)
-            out = self._with_autograd(step, operator, tile).to(_narrowed(dtype, wire))
+            tile = spread(x.to(wire_dtype(x.dtype, wire)), sources, group).to(x.dtype)
+            out = self._with_autograd(step, operator, tile).to(wire_dtype(dtype, wire))
             return collect(out, targets, group, x.size(1)).to(dtype)
         topology = operator.topology
         op = Spmm(operator, dtype, step.hops, step.teleport, source_rows=self.relations)
@@ -177,8 +180,9 @@ class Sum(Reduction):
             operator = operator.changed(topology=topology, values=values)
         op: EdgeOp
         if self.can_be_kept:
-            op = Spmm(operator, self.result_dtype(x), step.hops, step.teleport)
-            op = replace(op, source_rows=self.relations)
+            op = Spmm(
+                operator, self.result_dtype(x), step.hops, step.teleport, source_rows=self.relations
+            )
             # Little comes before several hops in backward, and so there is little to overlap.
             overlaps = place.schedule.rows.placement.pipeline  # type: ignore[union-attr]
             op.cuts_forward = overlaps and (step.hops == 1 or not place.recomputes)
@@ -194,10 +198,6 @@ class Sum(Reduction):
         return self._stage(op, step, {step.inputs[0]: x}, place, is_causal=is_causal)
 
 
-def _narrowed(dtype: torch.dtype, wire: torch.dtype | None) -> torch.dtype:
-    return wire if wire is not None and dtype == torch.float32 else dtype
-
-
 @dataclass(frozen=True)
 class DistributedSpmm:
     """A constant `Spmm` across ranks. It is linear, so it has derivatives of any order."""
@@ -207,7 +207,7 @@ class DistributedSpmm:
     sources: Layout
     targets: Layout
     wire: torch.dtype | None  # A narrower type for float32 to travel in.
-    checks: bool = True  # As in `StreamedSum`.
+    checks: bool = True  # Whether to refuse a budget that is too small. Backward does not.
 
     def t(self) -> DistributedSpmm:
         tiling = self.tiling if self.op.reverse else self.tiling.t()
@@ -216,7 +216,10 @@ class DistributedSpmm:
         )
 
     def __call__(self, x: Tensor, dtype: torch.dtype, spills: bool) -> Tensor:
-        """With `spills`, the result goes to a scratch file. Its gradient lies as `x` does."""
+        """Multiplies this rank's rows. With `spills`, the result goes to a scratch file.
+
+        The gradient of `x` goes to a file if `x` is in one.
+        """
         budget, check = self.op.operator.topology.budget, same_backward(self.tiling.group)
         given, is_spilled = x.dtype, isinstance(x, Streamed)
 
@@ -241,7 +244,7 @@ class DistributedSpmm:
         if group.size == 1:
             (out,) = op.forward([Tile(x)], all_rows(op.num_targets), dtype)
             return out.to(dtype)
-        like = sample_of(x).detach().to(_narrowed(x.dtype, self.wire))
-        result = like.new_empty(0, *op.row_shape(x.size(-1)), dtype=_narrowed(dtype, self.wire))
+        like = sample_of(x).detach().to(wire_dtype(x.dtype, self.wire))
+        result = like.new_empty(0, *op.row_shape(x.size(-1)), dtype=wire_dtype(dtype, self.wire))
         stage = Propagate(op, [("x", Port(sources, like))], ("x", Port(targets, result)))
         return Chain("propagate", [stage], group, overlap).forward({"x": x})["x"].to(dtype)

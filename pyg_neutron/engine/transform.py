@@ -16,9 +16,9 @@ from ..kernels.matrix import sum_dtype
 from ..kernels.spans import span
 from ..ops.base import Piece, places
 from .blocks import Blocks, Segment, Values
+from .exchanges import Exchanges
 from .schedule import Schedule
 from .stages import Stage, Stream, learned
-from .transport import Exchanges
 
 
 @dataclass(eq=False)
@@ -71,7 +71,7 @@ class Transform(Stage):
     def _attempt(
         self, run: Callable[[int, Values], Values], piece: Piece, chunk: Values, samples: Values
     ) -> Values:
-        """After an error, zeros keep the other ranks going until they can be told."""
+        """Runs one chunk. After an error it returns zeros, until the other ranks can be told."""
         piece = [rows for rows in piece if length(rows)]
         if piece and self.failure is None:
             try:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -10,68 +9,14 @@ import torch
 from torch import Tensor
 
 from ..distributed import Group, collectives
-from ..distributed.group import Trade
 from ..distributed.routes import Round, Route, Share, length
 from ..kernels import copy_rows, memory
-from ..kernels.spans import span
 from ..ops.base import Tile, places, take
-
-
-class Transfer:
-    """An exchange in flight. Waiting for it frees what was sent."""
-
-    def __init__(self, trade: Trade, then: Callable[[], None] | None) -> None:
-        self.trade: Trade | None = trade
-        self.then = then
-
-    def is_ready(self) -> bool:
-        return self.trade is None or self.trade.is_completed()
-
-    def wait(self) -> None:
-        trade, then, self.trade, self.then = self.trade, self.then, None, None
-        if trade is not None:
-            with span("exchange"):
-                trade.wait()
-                if then is not None:
-                    then()
-
-
-class Exchanges:
-    """The exchanges of one pass. All ranks start the same ones, in the same order."""
-
-    def __init__(self, group: Group, overlap: bool = True) -> None:
-        self.group, self.overlap = group, overlap
-        self.pending: deque[Transfer] = deque()
-
-    def start(
-        self,
-        out: Tensor,
-        x: Tensor,
-        receive: dict[int, int],
-        send: dict[int, int],
-        then: Callable[[], None] | None = None,
-    ) -> Transfer:
-        """`receive` and `send` count the elements from and to each peer."""
-        self.free_completed()
-        ranks = range(self.group.size)
-        counts = [[given.get(rank, 0) for rank in ranks] for given in (receive, send)]
-        with span("exchange"):
-            self.pending.append(transfer := Transfer(self.group.trade(out, x, *counts), then))
-        if not self.overlap:
-            transfer.wait()
-        return transfer
-
-    def free_completed(self) -> None:
-        while self.pending and self.pending[0].is_ready():
-            self.pending.popleft().wait()
-
-    def finish(self) -> None:
-        while self.pending:
-            self.pending.popleft().wait()
+from .exchanges import Exchanges, Transfer
 
 
 class Port(NamedTuple):
-    """A tensor on a route. `like` has its type and its shape, but no rows."""
+    """A tensor's way along a route. `like` has its type and its shape, but no rows."""
 
     route: Route
     like: Tensor
@@ -84,7 +29,7 @@ class Port(NamedTuple):
         return memory.empty((rows, *self.like.shape[1:-1], width), self.like)
 
     def elements(self, blocks: Sequence[Share], width: Callable[[int], int]) -> dict[int, int]:
-        """For each peer, if its blocks have `width(peer)` columns."""
+        """How many elements each peer's blocks have, at `width(peer)` columns."""
         found = dict.fromkeys((peer for peer, _ in blocks), 0)
         for peer, rows in blocks:
             found[peer] += length(rows) * self.like.shape[1:-1].numel() * width(peer)
@@ -99,6 +44,11 @@ class Port(NamedTuple):
             self.like.device.type,
             self.unit,
         )
+
+
+def wire_dtype(dtype: torch.dtype, wire: torch.dtype | None) -> torch.dtype:
+    """The type that rows travel in. Only float32 is narrowed to `wire`, the `exchange_dtype`."""
+    return wire if wire is not None and dtype == torch.float32 else dtype
 
 
 def padded(width: int, itemsize: int) -> int:
@@ -138,7 +88,7 @@ class Inbox(Tile):
             self.widths = [padded(width, like.itemsize) for width in self.widths]
 
     def send(self, chunk: int, x: Tensor) -> None:
-        """Starts this rank's rows of a chunk on their way, and the others' on theirs to here."""
+        """Sends this rank's rows of a chunk to the workers, and starts to receive its tile's."""
         route, x = self.port.route, x.to(self.port.like.dtype)
         if route.is_home:
             self.tensor = x
@@ -153,6 +103,7 @@ class Inbox(Tile):
                 self._trade(x, round)
 
     def _pack(self, x: Tensor, block: Share, out: Tensor) -> None:
+        """Copies the rows and columns of `x` that one peer needs into `out`, and scales them."""
         (peer, rows), columns = block, self.columns[block.peer]
         if isinstance(rows, Tensor) and columns == self.columns[self.port.route.rank]:
             torch.index_select(self.buffer[self.own], 0, rows, out=out)  # These are packed already.
@@ -208,7 +159,7 @@ class Inbox(Tile):
 
 
 class Outbox:
-    """Returns the pieces of this rank's tile to their holders, and joins what returns to here."""
+    """Sends the pieces of this rank's tile to their holders, and joins those that it receives."""
 
     def __init__(self, port: Port, exchanges: Exchanges) -> None:
         self.port, self.exchanges, self.columns = port, exchanges, port.columns()
@@ -269,7 +220,7 @@ class Outbox:
 
 
 def spread(x: Tensor, route: Route, group: Group, unit: int = 1) -> Tensor:
-    """This rank's rows to its tile, in a route of one chunk. It is differentiable."""
+    """Turns this rank's rows into its tile, on a route of one chunk. It is differentiable."""
     if route.is_home:
         return x
     port, width = Port(route, x.new_empty(0, *x.shape[1:]), unit), x.size(-1)
@@ -285,7 +236,7 @@ def spread(x: Tensor, route: Route, group: Group, unit: int = 1) -> Tensor:
 
 
 def collect(tile: Tensor, route: Route, group: Group, width: int, unit: int = 1) -> Tensor:
-    """The adjoint of `spread`. `width` is that of the rows."""
+    """Turns this rank's tile into its rows, with `width` columns. It is the adjoint of `spread`."""
     if route.is_home:
         return tile
     port = Port(route, tile.new_empty(0, *tile.shape[1:-1], width), unit)

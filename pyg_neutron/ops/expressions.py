@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ..kernels.terms import Space, in_order
 
-__all__ = ["Expression", "Kind", "Space", "filled", "in_order", "rebuilt"]
+__all__ = ["Expression", "Kind", "Space", "filled", "in_order", "inputs_of", "rebuilt"]
 
 # The operations that other code looks for. Any other that treats each row alone is a `map`.
 Kind = Literal[
@@ -72,6 +72,7 @@ class Expression:
 
     @property
     def is_stored(self) -> bool:
+        """Whether its value exists as a tensor, with a row for each thing in its `space`."""
         return self.reads == self.space
 
     @property
@@ -103,7 +104,7 @@ class Expression:
         return Expression(space, self.axis, self.shape, self.dtype, self.requires_grad, reads=reads)
 
     def store(self, tensor: Tensor) -> None:
-        """From now on, whatever depends on it reads this."""
+        """Turns it into an input with this value, which whatever depends on it then reads."""
         self.kind, self.run, self.operands, self.key, self.detail = "input", None, (), (), None
         self.tensor, self.reads = tensor, self.space
 
@@ -119,12 +120,20 @@ def filled(
     return Expression(space, axis, torch.Size(shape), dtype, False, "fill", run, key=repr(value))
 
 
+def inputs_of(outputs: Iterable[Expression]) -> list[Expression]:
+    """The inputs that these depend on, in the order in which programs and kernels take them."""
+    return [x for x in in_order(outputs) if x.run is None]
+
+
 def rebuilt(
     outputs: Iterable[Expression],
     change: Callable[[Expression], Expression] = lambda x: x,
     known: dict[Expression, Expression] | None = None,
 ) -> list[Expression]:
-    """Copies, in which the `known` expressions are replaced, and `change` has seen each other."""
+    """Copies the outputs, with each expression in `known` replaced by its entry there.
+
+    Every other expression passes through `change`, after its operands have.
+    """
     outputs, found = list(outputs), dict(known or {})
     for x in in_order(outputs, found.__contains__):
         if x not in found:

@@ -10,7 +10,7 @@ from torch import Tensor
 from ...distributed.routes import even_ranges, length
 from ...ops.blocks import EdgesByTarget
 from ...ops.compiler import Columns, Fused
-from ...ops.expressions import Expression, in_order
+from ...ops.expressions import Expression, inputs_of
 from ...tensor import NodeTensor
 from ...tensor.node_view import divided_rows
 from ..inputs import divides_edges
@@ -26,7 +26,7 @@ def suits_columns(tile: EdgeTile, results: Sequence[Expression]) -> bool:
     They are under a placement, whose T ranks have no edges, and under a budget, where a rank would
     hold all sources. Else they must send fewer bytes than a rank's halo may have.
     """
-    size, inputs = tile.group.size, [x for x in in_order(results) if x.run is None]
+    size, inputs = tile.group.size, inputs_of(results)
     on_edges = [x for x in inputs if x.reads == "edges"]
     if size == 1 or divides_edges(tile.edge_index, tile.sources, tile.targets):
         return False
@@ -48,7 +48,11 @@ def _workers(tile: EdgeTile) -> range:
 
 
 class ColumnTile(EdgeTile):
-    """Each tensor on nodes is cut into the same number of `groups`, unless it is whole in each."""
+    """An `EdgeTile` with all edges, and a block of the columns of each tensor on nodes.
+
+    Each tensor is cut into the same number of `groups`, such as heads. One whose width they do not
+    divide is whole on every worker.
+    """
 
     by_targets = False
     groups: int
@@ -57,14 +61,12 @@ class ColumnTile(EdgeTile):
     def of(
         cls, tile: EdgeTile, results: Sequence[Expression], fused: Fused
     ) -> tuple[ColumnTile, Columns] | None:
-        """With this rank's columns, or `None` if the message mixes them."""
+        """The tile and this rank's columns, or `None` if the message mixes its columns."""
         found = cls(
             tile.name, tile.edge_index, tile.flow, (tile.sources, tile.targets), tile.sample
         )
-        inputs, widest = (
-            [x for x in in_order(results) if x.run is None],
-            max(x.row_size for x in results),
-        )
+        inputs = inputs_of(results)
+        widest = max(x.row_size for x in results)
         workers = _workers(tile)
         for found.groups in (n for n in range(widest, len(workers) - 1, -1) if widest % n == 0):
             blocks = [found._columns(inputs, results, rank) for rank in range(tile.group.size)]
@@ -115,7 +117,7 @@ class ColumnTile(EdgeTile):
         return self._all_edges(x)
 
     def _count_edges(self) -> list[Tensor]:
-        """The first worker tells the holders."""
+        """As in `EdgeTile`. The first worker counts, and sends the result to the holders."""
         edges, tiling, found = self.edges, self.graph.tiling(None), []
         assert isinstance(edges, EdgesByTarget)
         for route, ids in ((tiling.sources, edges.sources), (tiling.targets, edges.targets)):

@@ -40,7 +40,10 @@ _PRINTABLE += (torch.dtype, torch.device, torch.memory_format, torch.layout)  # 
 
 
 def kind_of(call: Call, operands: Sequence[Expression], out: Any) -> tuple[Kind, Any]:
-    """And its detail. A special kind needs its usual form, with operands that are all distinct."""
+    """The `kind` and the `detail` of a call's expression.
+
+    A call gets a special kind only in its usual form, with operands that are all distinct.
+    """
     if not isinstance(out, Tensor):
         return "results", None
     kind = _KINDS.get(call.func, "map")
@@ -53,10 +56,8 @@ def kind_of(call: Call, operands: Sequence[Expression], out: Any) -> tuple[Kind,
         if not is_usual or len(call.args) != 2 or call.kwargs:
             return "pointwise", None
         return kind, next((x for x in call.args if type(x) in (int, float)), None)
-    if call.name in ("pow", "__pow__") and type(exponent := call.get(1, "exponent")) in (
-        int,
-        float,
-    ):
+    exponent = call.get(1, "exponent") if call.name in ("pow", "__pow__") else None
+    if type(exponent) in (int, float):
         return kind, exponent
     if kind == "cat":
         is_last = call.get(1, "dim axis", 0) % out.dim() == out.dim() - 1
@@ -105,7 +106,10 @@ def cast_on(device: torch.device) -> torch.dtype | None:
 
 
 def key_of(call: Call, found: axes.RowWise, device: torch.device) -> Hashable:
-    """It has the call's numbers, except those of a shape, which change with the graph."""
+    """The `Expression.key` of a call, or `None` if it has an argument that cannot be printed.
+
+    It has the call's numbers, except those of a shape, which change with the graph.
+    """
     if found.states_shape:
         return call.func
     if not all(isinstance(x, _PRINTABLE) for x in leaves((call.args, call.kwargs))):
