@@ -4,14 +4,14 @@ import torch
 from torch_geometric.data import Data
 from torch_geometric.utils import to_undirected
 
+DEGREE = 10  # The mean, before repeated edges are merged.
 
-def communities(
-    nodes: int = 5000, classes: int = 5, features: int = 32, degree: int = 10, seed: int = 0
-) -> Data:
+
+def communities(nodes: int = 5000, classes: int = 5, features: int = 32) -> Data:
     """Noisy features, and edges that mostly stay within a class: the graph is what helps."""
-    source = torch.Generator().manual_seed(seed)
+    source = torch.Generator().manual_seed(0)
     y = torch.arange(nodes) % classes
-    first, other = torch.randint(nodes, (2, nodes * degree // 2), generator=source)
+    first, other = torch.randint(nodes, (2, nodes * DEGREE // 2), generator=source)
     within = (other - y[other] + y[first]).clamp(max=nodes - 1)
     second = torch.where(torch.rand(len(first), generator=source) < 0.7, within, other)
     centres = torch.randn(classes, features, generator=source)

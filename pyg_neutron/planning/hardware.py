@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..distributed import ALONE, Group
+from ..distributed import Group
 from ..distributed.agreement import Agreement
 from ..distributed.routes import by_columns
 from ..engine import propagate
@@ -78,8 +78,8 @@ def attention_bytes(nodes: int, edges: int, width: float, heads: float) -> float
 
 
 def probe(
-    group: Group | None = None,
-    device: torch.device | str = "cpu",
+    group: Group,
+    device: torch.device | str,
     nodes: int | None = None,
     edges: int | None = None,
     budget: int | None = None,
@@ -89,7 +89,7 @@ def probe(
     All ranks get the slowest rank's rates. A graph's `nodes` and `edges` make the probe resemble
     it. One rank has no exchange to time, and assumes a sixteenth of its `memory` rate.
     """
-    group, device = group or ALONE, torch.device(device)
+    device = torch.device(device)
     kind = "cpu" if device.type == "cpu" else "cuda"
     degree = 16 if nodes is None or edges is None else min(64, max(1, edges // max(1, nodes)))
     count = max(256, min(nodes or NODES[kind], NODES[kind], EDGES[kind] // min(degree, 32)))
