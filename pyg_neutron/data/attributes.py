@@ -34,6 +34,12 @@ def attributes(data: Data | HeteroData) -> dict[Place, Any]:
     }
 
 
+def filled(out: Any, values: dict[Place, Any]) -> Any:
+    for (kind, key), value in values.items():
+        (out if kind is None else out[kind])[key] = value
+    return out
+
+
 def ranks_of(data: Data | HeteroData) -> Group:
     """The group that its rows are divided in. Data without such rows is on all ranks."""
     found = (layout_of(x).group for x in attributes(data).values() if isinstance(x, NodeTensor))

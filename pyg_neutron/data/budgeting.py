@@ -27,7 +27,7 @@ from ..storage.external import ENTRY_BYTES
 from ..storage.streamed import Reader, blocks_of, stowed, streams
 from ..tensor import NodeTensor, group_of, history_of, layout_of, local_of, placement_of
 from ..tensor.rules.streaming import row_bytes
-from .attributes import Place, attributes, name_of, sizes_of
+from .attributes import Place, attributes, filled, name_of, sizes_of
 
 # A tensor's shape and type, whether its rows are divided, and whether it is streamed.
 Outline = tuple[Sequence[int], torch.dtype, bool, bool]
@@ -86,9 +86,7 @@ def with_budget(data: Any, memory_budget: Any) -> Any:
             values[at] = _graph(values[at], size, budget)
         for at, (*_, in_files) in tensors.items():
             values[at] = _tensor(values[at], in_files, budget)
-    for (kind, name), x in values.items():
-        (out if kind is None else out[kind])[name] = x
-    return out
+    return filled(out, values)
 
 
 def laid_out_in_files(data: Any, placement: Placement | None, row_groups: int) -> Any:

@@ -35,6 +35,7 @@ from .attributes import (
     check_graphs,
     describe,
     divided_places,
+    filled,
     name_of,
     ranks_of,
 )
@@ -153,7 +154,7 @@ class FeatureSlicedData(_Stored, Data):
         values = _all_moved(values, device, ranks)
         values |= {at: on_axis(values[at], axis) for at, axis in batched.items()}
         sliced = FeatureSlicedHeteroData if isinstance(empty, HeteroData) else cls
-        return _filled(also_of(empty, sliced), values)
+        return filled(also_of(empty, sliced), values)
 
     @classmethod
     def load(
@@ -201,7 +202,7 @@ class FeatureSlicedData(_Stored, Data):
         out = FeatureSlicedHeteroData() if typed else cls()
         for kind in kinds if typed else ():
             out.get_node_store(kind)  # Their order is that of the saved graph.
-        return _filled(out, values)
+        return filled(out, values)
 
     def receptive_field(self, index: Any, num_hops: int) -> tuple[FeatureSlicedData, Tensor]:
         """The nodes and edges that can reach `index`, and the positions of `index` among them.
@@ -246,12 +247,6 @@ class FeatureSlicedHeteroData(_Stored, HeteroData):
         """Like `FeatureSlicedData.receptive_field`, for nodes of one type."""
         values, positions = receptive_field(_undivided(self), index, num_hops, node_type)
         return FeatureSlicedData._of(values, self.node_types), positions
-
-
-def _filled(out: Any, values: dict[Place, Any]) -> Any:
-    for (kind, key), value in values.items():
-        (out if kind is None else out[kind])[key] = value
-    return out
 
 
 def _undivided(data: Any) -> Any:

@@ -134,7 +134,7 @@ def split_of(rounds: Sequence[Round]) -> Split:
     return Split(counts, parts)
 
 
-def _blocks_of(workers: range, size: int) -> tuple[int | None, ...]:
+def column_blocks_of(workers: range, size: int) -> tuple[int | None, ...]:
     return tuple(rank - workers.start if rank in workers else None for rank in range(size))
 
 
@@ -148,7 +148,7 @@ def by_columns(rank: int, counts: tuple[int, ...], workers: range, num_chunks: i
     """
     size, own, key = len(counts), slice(0, counts[rank]), (counts, workers, num_chunks)
     tiled = [Share(*entry) for entry in enumerate(ranges_of(counts))] if rank in workers else []
-    sizes = (_blocks_of(workers, size), [counts[rank]], sum(counts))
+    sizes = (column_blocks_of(workers, size), [counts[rank]], sum(counts))
     if size == 1 or num_chunks == 1:
         rounds = [Round([Share(peer, own) for peer in workers], tiled, is_local=size == 1)]
         return Route(rank, key, *sizes, rounds, rounds)
@@ -172,7 +172,7 @@ def by_chunks(rank: int, size: int, chunks: Chunks, holders: range, workers: ran
     total = sum(length(rows) for round in rounds for _, rows in round.tiled)
     split = split_of(rounds) if rank in workers and len(chunks) > 1 else None
     key = (chunks, holders, workers)
-    return Route(rank, key, _blocks_of(workers, size), counts, total, rounds, rounds, split)
+    return Route(rank, key, column_blocks_of(workers, size), counts, total, rounds, rounds, split)
 
 
 def by_needs(

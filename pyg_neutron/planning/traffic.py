@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from ..distributed.placement import Placement
-from ..distributed.routes import even_ranges, length
+from ..distributed.routes import column_blocks_of, even_ranges, length
 from ..engine.inputs import chunks_for
 from ..engine.reuse import COLUMNS
 from ..engine.transport import padded
@@ -57,7 +57,7 @@ def _even(total: int, ranks: range, size: int) -> list[float]:
 
 
 def _whole(total: int, holders: range, workers: range, size: int) -> Tiles:
-    blocks = [rank - workers.start if rank in workers else None for rank in range(size)]
+    blocks = column_blocks_of(workers, size)
     return Tiles(_even(total, holders, size), blocks, size, [0] * size, [total] * size)
 
 

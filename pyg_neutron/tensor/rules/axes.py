@@ -15,10 +15,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .call import Call, functions_named, leaves
+from .call import ARITHMETIC, Call, functions_named, leaves
 
-_ARITHMETIC = "add sub mul div truediv floordiv mod pow and or xor lshift rshift"
-POINTWISE = " ".join(f"__{form}{name}__" for name in _ARITHMETIC.split() for form in ("", "r", "i"))
+POINTWISE = " ".join(f"__{form}{name}__" for name in ARITHMETIC.split() for form in ("", "r", "i"))
 POINTWISE += """
     __eq__ __ne__ __lt__ __le__ __gt__ __ge__ __neg__ __pos__ __abs__ __invert__
     add sub subtract rsub mul multiply div divide true_divide floor_divide remainder fmod pow

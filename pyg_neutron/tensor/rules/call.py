@@ -21,22 +21,8 @@ _NAMESPACES = (torch, Tensor, F, torch.special, torch.linalg)
 # Arguments that print alike on all ranks if they are equal. A device may differ.
 _VALUES = (Number, slice, torch.dtype, NoneType, EllipsisType)
 _NESTS = (list, tuple, dict)
-_AUGMENTED = {
-    f"__i{name}__"
-    for name in (
-        "add",
-        "sub",
-        "mul",
-        "div",
-        "truediv",
-        "floordiv",
-        "mod",
-        "pow",
-        "and",
-        "or",
-        "xor",
-    )
-} | {"__ilshift__", "__irshift__"}
+ARITHMETIC = "add sub mul div truediv floordiv mod pow and or xor lshift rshift"
+_AUGMENTED = {f"__i{name}__" for name in ARITHMETIC.split()}
 
 
 def functions_named(names: str) -> list[Any]:
