@@ -11,7 +11,6 @@ Function then gets `NodeTensor`s in forward and in backward, which mean what it 
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -25,10 +24,11 @@ from ..distributed.ledger import Changing
 from ..kernels.eager import eager
 from ..kernels.memory import are_aliases
 from ..storage.streamed import in_memory, streams
+from .dispatch import DividedTensor
 from .workers import pickled_refusal, refuse_in_worker
 
 
-class NodeTensor(Tensor):
+class NodeTensor(DividedTensor):
     """A tensor of shape `[N, ...]` whose rows are divided among the ranks.
 
     Use it as the whole tensor: `shape` is the whole shape, and indices are global node ids.
@@ -38,10 +38,6 @@ class NodeTensor(Tensor):
 
     `FeatureSlicedData.from_data` makes these. They are not built directly.
     """
-
-    # Set by `rules`, which depends on this module.
-    _dispatch: Callable[[Any, Any, Any], Any]
-    _dispatch_below_autograd: Callable[[Any, Any, Any], Any]
 
     _rows: Layout
     _stored: Tensor
@@ -172,9 +168,6 @@ class NodeTensor(Tensor):
             f"{group.rank} of {group.size}:\n{self._stored})"
         )
 
-    def __format__(self, spec: str) -> str:
-        return format(repr(self), spec)
-
     def __deepcopy__(self, memo: dict[int, Any]) -> NodeTensor:
         out = self._like(copy.deepcopy(self._local, memo))
         if isinstance(self, torch.nn.Parameter):
@@ -192,20 +185,6 @@ class NodeTensor(Tensor):
         if isinstance(self, torch.nn.Parameter):
             return torch.nn.Parameter(whole, self.requires_grad).__reduce_ex__(protocol)
         return whole.requires_grad_(self.requires_grad).__reduce_ex__(protocol)
-
-    @classmethod
-    def __torch_function__(
-        cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        if len(types) > 1 and any(hasattr(kind, "precedes_node_tensors") for kind in types):
-            return NotImplemented
-        return cls._dispatch(func, args, kwargs or {})
-
-    @classmethod
-    def __torch_dispatch__(  # type: ignore[override]
-        cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        return cls._dispatch_below_autograd(func, args, kwargs or {})
 
 
 def _own_gradient(grad: Tensor, rows: Layout) -> Tensor:

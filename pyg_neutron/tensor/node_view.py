@@ -2,22 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from .. import _compat
+from .dispatch import DividedTensor
 from .node_tensor import NodeTensor
 from .workers import pickled_refusal
 
 
-class NodeView(Tensor):
+class NodeView(DividedTensor):
     """It means `rows.movedim(0, axis)`, as `x.t()` and `x.unsqueeze(0)` do for a `NodeTensor`."""
-
-    _dispatch: Callable[[Any, Any, Any], Any]  # Set by `rules`, which depends on this module.
-    _dispatch_below_autograd: Callable[[Any, Any, Any], Any]
 
     rows: NodeTensor
     axis: int
@@ -45,9 +42,6 @@ class NodeView(Tensor):
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"{self.rows!r}.movedim(0, {self.axis})"
 
-    def __format__(self, spec: str) -> str:
-        return format(repr(self), spec)
-
     def __deepcopy__(self, memo: dict[int, Any]) -> NodeView:
         return NodeView(self.rows.__deepcopy__(memo), self.axis, self.outline)
 
@@ -60,20 +54,6 @@ class NodeView(Tensor):
             return refusal
         whole = self.rows.full().detach().movedim(0, self.axis).contiguous()
         return whole.requires_grad_(self.requires_grad).__reduce_ex__(protocol)
-
-    @classmethod
-    def __torch_function__(
-        cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        if any(hasattr(kind, "precedes_node_tensors") for kind in types):
-            return NotImplemented
-        return cls._dispatch(func, args, kwargs or {})
-
-    @classmethod
-    def __torch_dispatch__(  # type: ignore[override]
-        cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        return cls._dispatch_below_autograd(func, args, kwargs or {})
 
 
 def rows_first(x: Tensor, axis: int) -> Tensor:

@@ -18,7 +18,7 @@ from ...distributed import Group
 from ...kernels.eager import eager
 from .. import metrics
 from ..access import group_of
-from ..node_tensor import NodeTensor
+from ..dispatch import DividedTensor
 from ..node_view import NodeView, divided_axis, divided_rows, on_axis
 from ..workers import refuse_in_worker
 from . import (  # noqa: F401
@@ -91,6 +91,5 @@ def _whole_view(x: torch.Tensor) -> torch.Tensor:
     return x.rows.full().detach().movedim(0, x.axis) if isinstance(x, NodeView) else x
 
 
-for _kind in (NodeTensor, NodeView):
-    _kind._dispatch = staticmethod(_dispatch)
-    _kind._dispatch_below_autograd = staticmethod(_dispatch_below_autograd)
+DividedTensor._dispatch = staticmethod(_dispatch)
+DividedTensor._dispatch_below_autograd = staticmethod(_dispatch_below_autograd)
