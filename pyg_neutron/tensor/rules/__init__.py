@@ -33,10 +33,11 @@ from . import (  # noqa: F401
     scattering,
     shapes,
 )
-from .any_axis import along_any_axis, with_views
+from .any_axis import along_any_axis
 from .axes import as_masked_fill
 from .call import RULES, Call, Rule, leaves
 from .gathering import gathered
+from .views import with_views
 
 
 @eager
