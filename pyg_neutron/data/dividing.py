@@ -13,7 +13,7 @@ from torch_geometric.data import Data, HeteroData
 
 from .. import _compat
 from ..distributed import Group, Layout
-from ..distributed.agreement import hash_of
+from ..distributed.agreement import Agreement, hash_of
 from ..distributed.layout import RowIds
 from ..engine.divided import DividedGraph
 from ..engine.placed import unplaced
@@ -22,8 +22,9 @@ from ..graph import Graph
 from ..graph.stored import StoredTopology, edge_blocks
 from ..kernels.digest import digest
 from ..kernels.matrix import balanced_bounds
-from ..tensor import NodeTensor, layout_of
+from ..tensor import NodeTensor, history_of, layout_of, local_of
 from .attributes import attributes, describe, is_on_edges, name_of, usable_graphs
+from .budgeting import budget_of, laid_out_in_files
 from .partitions import Partition, owners_of
 from .transfer import laid_out
 
@@ -71,6 +72,34 @@ def _layouts(data: Any, group: Group, partition: Partition | None) -> dict[NodeT
 def is_receptive_field(data: Any) -> bool:
     graphs = (x for x in attributes(data).values() if isinstance(x, Graph))
     return any(graph._topology.outside is not None for graph in graphs)
+
+
+def check_division(
+    agreement: Agreement, divide_edges: bool, partition: Partition | None, budget: object
+) -> None:
+    agreement.require({"'divide_edges'": divide_edges, "'partition'": type(partition).__name__})
+    if partition is not None and not divide_edges:
+        raise ValueError("'partition' needs divide_edges=True")
+    if partition is not None and budget is not None:
+        raise ValueError(
+            "A 'partition' cannot stream under a memory_budget, where each rank has a range of the "
+            "nodes. Leave out one of the two"
+        )
+
+
+def with_divided_edges(data: Any, group: Group, partition: Partition | None, originals: Any) -> Any:
+    if budget_of(data) is not None:
+        return laid_out_in_files(data, None, group.size)
+    if group.size > 1:
+        return divide(data, group, group.size, partition, originals, divides_attributes=True)
+    if partition is not None:  # One rank keeps everything, but bad input is still an error.
+        owners_of(data, partition, group)
+    for store in data.stores:
+        for key, x in list(store.items()):
+            if isinstance(x, NodeTensor):
+                rows = replace(layout_of(x), divides_indexing=True)
+                store[key] = NodeTensor(local_of(x), rows, history_of(x))
+    return data
 
 
 def divide(

@@ -7,7 +7,6 @@ import os
 import pickle
 import warnings
 from collections.abc import Iterable
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -16,15 +15,13 @@ from torch.distributed import ProcessGroup
 from torch_geometric.data import Data, HeteroData
 
 from .. import _compat
-from ..distributed import Group, Layout, collectives
-from ..distributed.agreement import Agreement, hash_of
-from ..distributed.group import rank_device
+from ..distributed import Group, collectives
+from ..distributed.agreement import Agreement
 from ..distributed.routes import by_columns
 from ..engine.divided import DividedGraph
 from ..engine.transport import spread
-from ..kernels.memory import naming_the_budget
 from ..storage import Budget, parse_bytes
-from ..tensor import NodeTensor, facts_of, group_of, history_of, layout_of, local_of
+from ..tensor import NodeTensor, facts_of, group_of, layout_of, local_of
 from ..tensor.access import in_ranges
 from ..tensor.node_view import NodeView, on_axis
 from ..tensor.workers import refuse_in_worker
@@ -32,17 +29,16 @@ from .attributes import (
     Place,
     attributes,
     batched_places,
-    check_graphs,
     describe,
-    divided_places,
     filled,
     name_of,
     ranks_of,
 )
-from .budgeting import budget_of, laid_out_in_files, with_budget
+from .budgeting import budget_of, with_budget
 from .classes import also_of, emptied, pickled
-from .dividing import divide
-from .partitions import Partition, owners_of
+from .dividing import check_division, with_divided_edges
+from .partitions import Partition
+from .reading import own_rows, read_values, to_device
 from .receptive import receptive_field
 from .transfer import receive_from
 
@@ -114,13 +110,13 @@ class FeatureSlicedData(_Stored, Data):
         with Agreement(ranks, "from_data") as agreement:
             budget = None if memory_budget is None else parse_bytes(memory_budget)
             agreement.require({"'src'": src, "'memory_budget'": budget})
-            _check_division(agreement, divide_edges, partition, budget)
+            check_division(agreement, divide_edges, partition, budget)
             if src is not None and src not in range(ranks.size):
                 raise ValueError(f"'src' must be a rank from 0 to {ranks.size - 1} (got {src})")
             held = attributes(data).values() if isinstance(data, Data | HeteroData) else ()
             if src is not None and group_of(*held).size > 1:
                 raise ValueError("This data is on all ranks already, so leave out 'src'")
-            values, divided = _read(data, ranks) if src in (None, ranks.rank) else ({}, set())
+            values, divided = read_values(data, ranks) if src in (None, ranks.rank) else ({}, set())
             empty = emptied(data) if src in (None, ranks.rank) else None
             sent = pickled(empty) if src == ranks.rank and ranks.size > 1 else None
             batched = batched_places(data) if values and budget is None else {}
@@ -136,7 +132,7 @@ class FeatureSlicedData(_Stored, Data):
             empty = pickle.loads(sent) if empty is None else empty
         else:
             values = {
-                at: _own_rows(x, at, ranks) if at in divided else x for at, x in values.items()
+                at: own_rows(x, at, ranks) if at in divided else x for at, x in values.items()
             }
 
         for place, value in values.items():
@@ -150,8 +146,8 @@ class FeatureSlicedData(_Stored, Data):
         if budget is not None:
             values = attributes(with_budget(cls._of(values), budget))
         if divide_edges:
-            values = attributes(_divided(cls._of(values), ranks, partition, originals))
-        values = _all_moved(values, device, ranks)
+            values = attributes(with_divided_edges(cls._of(values), ranks, partition, originals))
+        values = to_device(values, device, ranks)
         values |= {at: on_axis(values[at], axis) for at, axis in batched.items()}
         sliced = FeatureSlicedHeteroData if isinstance(empty, HeteroData) else cls
         return filled(also_of(empty, sliced), values)
@@ -185,7 +181,7 @@ class FeatureSlicedData(_Stored, Data):
         ranks = Group.join(group)
         with Agreement(ranks, "load") as agreement:
             budget = None if memory_budget is None else Budget(parse_bytes(memory_budget))
-            _check_division(agreement, divide_edges, partition, budget)
+            check_division(agreement, divide_edges, partition, budget)
         by_ranges = divide_edges and partition is None and ranks.size > 1 and budget is None
         values, counts = load_values(path, ranks, budget, by_ranges)
         out = cls._of(values, counts)
@@ -193,8 +189,8 @@ class FeatureSlicedData(_Stored, Data):
             store = _compat.store_of(out) if kind is None else out[kind]
             if "x" not in store or len(store.x) != count:
                 store.num_nodes = count
-        out = _divided(out, ranks, partition, None) if divide_edges else out
-        return cls._of(_all_moved(attributes(out), device, ranks), counts)
+        out = with_divided_edges(out, ranks, partition, None) if divide_edges else out
+        return cls._of(to_device(attributes(out), device, ranks), counts)
 
     @classmethod
     def _of(cls, values: dict[Place, Any], kinds: Iterable[Any] = ()) -> FeatureSlicedData:
@@ -254,71 +250,3 @@ def _undivided(data: Any) -> Any:
 
     is_divided = any(isinstance(x, DividedGraph) for x in attributes(data).values())
     return place(data, None) if is_divided else data
-
-
-def _check_division(
-    agreement: Agreement, divide_edges: bool, partition: Partition | None, budget: object
-) -> None:
-    agreement.require({"'divide_edges'": divide_edges, "'partition'": type(partition).__name__})
-    if partition is not None and not divide_edges:
-        raise ValueError("'partition' needs divide_edges=True")
-    if partition is not None and budget is not None:
-        raise ValueError(
-            "A 'partition' cannot stream under a memory_budget, where each rank has a range of the "
-            "nodes. Leave out one of the two"
-        )
-
-
-def _divided(data: Any, group: Group, partition: Partition | None, originals: Any) -> Any:
-    if budget_of(data) is not None:
-        return laid_out_in_files(data, None, group.size)
-    if group.size > 1:
-        return divide(data, group, group.size, partition, originals, divides_attributes=True)
-    if partition is not None:  # One rank keeps everything, but bad input is still an error.
-        owners_of(data, partition, group)
-    for store in data.stores:
-        for key, x in list(store.items()):
-            if isinstance(x, NodeTensor):
-                rows = replace(layout_of(x), divides_indexing=True)
-                store[key] = NodeTensor(local_of(x), rows, history_of(x))
-    return data
-
-
-def _read(data: Any, group: Group) -> tuple[dict[Place, Any], set[Place]]:
-    if not isinstance(data, Data | HeteroData):
-        hint = " Pass src=0 if only rank 0 has the data." if data is None else ""
-        raise TypeError(
-            f"from_data takes a PyG Data or HeteroData (got {type(data).__name__}).{hint}"
-        )
-    check_graphs(data)
-    return {at: _moved(x, None, group) for at, x in attributes(data).items()}, divided_places(data)
-
-
-def _own_rows(x: Tensor, place: Place, group: Group) -> NodeTensor:
-    """A copy, so that the whole tensor can be freed. One rank shares it instead.
-
-    So do the rows of a learnable tensor, which must follow its updates.
-    """
-    rows = Layout.even(group, len(x))
-    if x.requires_grad:
-        own = collectives.shard(x.view_as(x) if group.size == 1 else x, rows)
-        if own.requires_grad:
-            own.retain_grad()
-    elif group.size == 1:
-        own = x.detach().contiguous()
-    else:
-        own = x[rows.own].clone(memory_format=torch.contiguous_format)
-    return NodeTensor(own, rows, hash_of(place))
-
-
-def _all_moved(
-    values: dict[Place, Any], device: torch.device | str | int | None, group: Group
-) -> dict[Place, Any]:
-    with Agreement(group, "moving the data"), naming_the_budget():
-        return {at: _moved(value, device, group) for at, value in values.items()}
-
-
-def _moved(value: Any, device: torch.device | str | int | None, group: Group) -> Any:
-    if isinstance(value, Tensor):
-        return value.to(rank_device(value.device, group) if device is None else device)
-    return value.to(device) if device is not None and hasattr(value, "to") else value
