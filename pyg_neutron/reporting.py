@@ -58,10 +58,8 @@ class Report:
         line.count, line.nbytes = line.count + 1, line.nbytes + note.nbytes
 
     def __str__(self) -> str:
-        rows, counted = (
-            [("Where", "How it ran", "Calls", "Bytes", "Why, and what to change")],
-            set(),
-        )
+        rows = [("Where", "How it ran", "Calls", "Bytes", "Why, and what to change")]
+        counted: set[Module] = set()
         for (module, how, why), line in self._lines.items():
             size = f"{_size(line.nbytes)} whole" if line.nbytes else ""
             if not size and module is not None and module not in counted:

@@ -18,7 +18,7 @@ from .traffic import Traffic, row_groups_for, shares_heads, traffic_of, workers_
 from .workload import Workload
 
 CALL = 6e-5  # Seconds that Python takes to start an operation.
-MESSAGES = 5  # Small ones, in a step.
+MESSAGES = 5  # The handshakes of a step.
 ONE_WAY = 0.2  # What a CPU spends on bytes that only leave or arrive, as a share of an exchange.
 DROPPING = 0.15  # What a CPU spends to leave out rows of zeros, as a share of the product.
 WAITING = 1.1  # Tasks end when their slowest rank does, and run between others, on cold caches.
@@ -26,7 +26,7 @@ SLACK = 32 << 20  # Freed memory that the allocator holds on to.
 
 
 class Load(NamedTuple):
-    """One rank in one epoch."""
+    """What one epoch costs one rank."""
 
     busy: float  # Seconds.
     memory: int  # Bytes at the peak, with the rank's share of the data.
@@ -34,10 +34,10 @@ class Load(NamedTuple):
 
 
 class Grid(NamedTuple):
-    """`rows` or `grid`."""
+    """The strategy `rows` or `grid`."""
 
     row_groups: int
-    division: Callable[[Sparse, int], Division]  # Of a task's graph into so many shards.
+    division: Callable[[Sparse, int], Division]  # Takes a task and a number of shards.
 
 
 class Epoch:
@@ -54,7 +54,12 @@ class Epoch:
         self.work, self.hardware, self.size, self.placement = work, hardware, size, placement
         self.grid = grid
         self.chunks = placement.num_chunks if placement and placement.pipeline else 1
-        self.free, self.busy, self.sent, self.peak, self.saved = ([0.0] * size for _ in range(5))
+        # Each of these lists has a number for each rank.
+        self.free = [0.0] * size  # The time at which it ends its latest task.
+        self.busy = [0.0] * size  # Seconds of work.
+        self.sent = [0.0] * size  # Bytes.
+        self.peak = [0.0] * size  # Bytes, without the forms of the graph, which are `lasting`.
+        self.saved = [0.0] * size  # Bytes that attention keeps for backward.
         self.lasting = [0.0 if placement or grid else float(work.graph)] * size
         self.prepared: set[tuple[int, int, str]] = set()
         self.first = self.last = 0.0  # When the latest result's first and last chunks are ready.
@@ -215,7 +220,10 @@ class Epoch:
         passes: int,
         division: Division | None = None,
     ) -> float:
-        """The sparse work of a P task in `parts`, and what it holds beyond `held`."""
+        """The seconds of a P task's sparse work, when `parts` ranks share it.
+
+        It also raises the ranks' peak memory to `held` and what the work itself needs.
+        """
         rates, nodes, sources, edges = self.hardware, task.targets, task.sources, task.edges
         if division is not None:
             parts //= len(division.edges)
@@ -256,7 +264,7 @@ class Epoch:
         edges: int,
         shard_sources: int | None,
     ) -> None:
-        """Each form of a graph is built once, and kept."""
+        """Counts the memory of each form of the graph, which a rank builds once and keeps."""
         copies = 1 if task.graph in self.work.symmetric else 2
         forms = {"csr": (4 * edges + 8 * nodes) * (1 if task.heads else copies)}
         if shard_sources is not None:  # It is cut from the start, and knows its edges' positions.

@@ -50,12 +50,12 @@ class Sparse(NamedTuple):
     learns: tuple[bool, ...]  # Which inputs need a gradient.
     hops: int = 1
     is_reversed: bool = False  # Whether messages go against the edges.
-    is_sum: bool = False  # With constant weights.
+    is_sum: bool = False  # Whether it is a sum whose edge weights are constant.
     is_weighted: bool = False
     relations: int = 1
-    heads: int = 0  # Of attention.
+    heads: int = 0  # The number of attention heads, or 0 for any other task.
     keys: tuple[int, ...] = ()  # The widths of the sources' and of the targets' keys.
-    is_shared: tuple[bool, bool] = (False, False)  # Whether each is the input before it.
+    is_shared: tuple[bool, bool] = (False, False)  # Whether each key is the previous input.
     has_loops: bool = False
     returns_weights: bool = False
     place: PipelineRanks | None = None
@@ -76,6 +76,8 @@ class Sparse(NamedTuple):
 
 
 class Record(NamedTuple):
+    """One operation of the step: its work, and the memory that is alive when it ends."""
+
     rows: dict[TGroup, int]  # Bytes alive in tensors whose rows the ranks divide.
     whole: int  # Bytes alive in other tensors.
     divides: bool  # Otherwise every rank does all of this step.
@@ -94,14 +96,15 @@ def tensors_in(*values: Any) -> list[Tensor]:
 
 
 def _is_sample(inputs: list[Tensor]) -> bool:
-    """The executor learns shapes from tensors without rows."""
+    """Whether an input has no rows. The executor uses such tensors only to learn shapes."""
     return any(x.dim() > 0 and len(x) == 0 for x in inputs)
 
 
 class Recorder(_compat.TorchDispatchMode):
-    """Tensors are divided if they come from divided ones and have a row for each node.
+    """Makes a `Record` of each operation, and follows which storages are alive.
 
-    Rows that pass through a stage in chunks count only if backward saves them.
+    A tensor counts as divided if it comes from divided ones and has a row for each node. Rows that
+    pass through a pipeline's stage in chunks take memory only if backward saves them.
     """
 
     def __init__(self, placement: Placement | None, reuses: bool) -> None:
@@ -111,12 +114,13 @@ class Recorder(_compat.TorchDispatchMode):
         self.own_code: set[str] = set()  # The layers that run their own message function.
         self.in_message = False
         self.message_work = Counter[str]()  # That of the message in progress, for all edges.
-        self.steps, self.counts = list[Record](), set[int]()
-        self.rows, self.whole = Counter[TGroup](), 0
-        self.divided: dict[int, bool] = {}
+        self.steps = list[Record]()
+        self.counts = set[int]()  # The numbers of rows that divided tensors have had.
+        self.rows, self.whole = Counter[TGroup](), 0  # The bytes alive now, as in `Record`.
+        self.divided: dict[int, bool] = {}  # By the id of each storage that is alive.
         self.constants: list[Tensor] = []  # The data, and what is kept from step to step.
         self.graphs: dict[int, int] = {}
-        self.passing: set[int] = set()
+        self.passing: set[int] = set()  # Storages in a pipeline that backward has not saved.
         self.stage: TGroup = None
         self.by_blocks = False
 
