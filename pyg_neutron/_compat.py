@@ -38,7 +38,7 @@ is_view = Tensor._is_view
 
 
 def swap_tensors(a: Tensor, b: Tensor) -> None:
-    """`torch.utils.swap_tensors`, for an `a` that is to become `b` whoever else holds `b`."""
+    """`torch.utils.swap_tensors`, without its check that nothing else refers to the tensors."""
     a.__class__, b.__class__ = b.__class__, a.__class__
     a.__dict__, b.__dict__ = b.__dict__, a.__dict__
     _core._swap_tensor_impl(a, b)
@@ -69,7 +69,7 @@ def saved_tensors_hooks() -> object:
 
 
 def intercepts_saved_tensors() -> bool:
-    """As activation checkpointing does."""
+    """Whether hooks for saved tensors are active, as under activation checkpointing."""
     return saved_tensors_hooks() is not None
 
 
@@ -119,7 +119,7 @@ def is_spawning() -> bool:
 
 # Modules.
 def backward_hooks(module: Module) -> Sequence[dict[int, Any]]:
-    """The tables themselves, which later hooks join."""
+    """The module's own dicts of backward hooks, so that hooks added later show up in them."""
     return module._backward_hooks, module._backward_pre_hooks
 
 
@@ -180,7 +180,7 @@ def forward_hooks(module: Module) -> list[Callable[..., Any]]:
 
 
 def stated_size(layer: Any, graph: Any, size: Any) -> list[int | None]:
-    """It also checks the form of the graph."""
+    """The numbers of sources and targets that PyG reads from a call. It checks the graph too."""
     return layer._check_input(graph, size)
 
 
@@ -194,7 +194,7 @@ def special_arguments(layer: Any, graph: Any, size: list[int | None]) -> dict[st
 
 
 def lift(layer: Any, x: Tensor, index: Tensor) -> Tensor:
-    """`x_j` from `x`, with PyG's words for a bad id."""
+    """`x_j` from `x`, with PyG's error message for a bad id."""
     return layer._index_select(x, index)
 
 
@@ -215,7 +215,7 @@ def release_saved(ctx: Any) -> None:
 
 # torchmetrics.
 def updating_metrics() -> Iterator[Any]:
-    """Those whose `update` is running. torchmetrics has no hook for it."""
+    """The metrics whose `update` is on the call stack. torchmetrics has no hook for that."""
     source = vars(sys.modules["torchmetrics.metric"])
     frame: Any = sys._getframe()
     while frame := frame.f_back:
@@ -224,7 +224,7 @@ def updating_metrics() -> Iterator[Any]:
 
 
 def wrap_metric_sync(metric_class: Any, wrapper: Callable[..., None]) -> None:
-    """`wrapper` gets the metric, its function that gathers a state, and what takes that."""
+    """Has every sync call `wrapper(metric, gather, join)`. `join(gather)` is the usual sync."""
     join = metric_class._sync_dist
     default = sys.modules["torchmetrics.metric"].gather_all_tensors
 
@@ -235,7 +235,7 @@ def wrap_metric_sync(metric_class: Any, wrapper: Callable[..., None]) -> None:
 
 
 def timeout_of(group: Any) -> timedelta | None:
-    """That of a process group of gloo or NCCL."""
+    """The timeout of a process group of gloo or NCCL, and `None` for any other."""
     for backend in map(group._get_backend, group._device_types):
         if type(backend).__name__ in ("ProcessGroupGloo", "ProcessGroupNCCL"):
             return backend.options._timeout

@@ -60,7 +60,7 @@ class Trial:
         return FeatureSlicedData.from_data(self.data.clone(), device=self.device, **options)
 
     def models(self, make: Make, **options: Any) -> tuple[Any, Any]:
-        """Ours on the device, and the reference."""
+        """A parallelized model on the device, and PyG's with the same weights on the CPU."""
         reference = make().double()
         return parallelize(deepcopy(reference).to(self.device), **options), reference
 
@@ -93,6 +93,7 @@ def error(actual: list[Any], expected: list[Any]) -> float:
 
 
 def layer(make: Make, names: str, t: Trial, dtype: Any = torch.float64, **settings: Any) -> float:
+    """Compares one step of a layer. `names` are the attributes that it takes after `x`."""
     (ours, reference), keys = t.models(make), names.split()
     if "adj_t" in keys:
         t.data.adj_t = to_torch_csr_tensor(t.data.edge_index.flip(0), t.data.edge_weight, t.count)
@@ -105,12 +106,13 @@ def layer(make: Make, names: str, t: Trial, dtype: Any = torch.float64, **settin
 
 
 def compiled(make: Make, names: str, t: Trial, check: Callable[..., float] = layer) -> float:
-    """A layer's own message function, as on a large graph."""
+    """Compares a layer whose own message function is traced, as it is on a large graph."""
     with patch.object(passing, "SMALL", 0):
         return check(make, names, t)
 
 
 def by_blocks(make: Make, names: str, t: Trial, check: Callable[..., float] = layer) -> float:
+    """Compares a traced message that runs on several blocks of targets, and is not compiled."""
     size = t.count * DEGREE * WIDTH * 8
     in_several = patch.multiple(blocks, CPU_BYTES=size, GPU_BYTES=size)
     with in_several, patch.object(evaluation, "compiled", return_value="this check is of blocks"):
@@ -143,7 +145,7 @@ class Typed(nn.Module):
 
 
 def constant(t: Trial) -> float:
-    """An input large enough that a first layer keeps its propagation."""
+    """Compares two steps on an input so large that the layer keeps its propagation."""
     t.data = Data(torch.randn(8200, 64).double(), torch.randint(8200, (2, 9000)))
     (ours, reference), data = t.models(partial(pyg.GCNConv, 64, 32)), t.sliced()
     return max(error(step(ours, data), step(reference, t.data)) for _ in range(2))
@@ -175,7 +177,7 @@ def contained(reference: Any) -> nn.Module:
 
 
 def planned(kind: str, t: Trial, contain: bool = True, **options: Any) -> float:
-    """The data goes to the device after it is placed, and the result is checked twice."""
+    """Compares two steps under a plan. The data goes to the device after it is placed."""
     reference = chain(kind).double()
     ours = (contained(reference) if contain else deepcopy(reference)).to(t.device)
     if t.group.size % options.get("stages", 1):  # Three T ranks, each of which is a stage.
@@ -202,7 +204,7 @@ def decoupled(t: Trial, recompute: bool) -> float:
 
 
 def streamed(make: Make, names: str, t: Trial, contain: bool = False, **options: Any) -> float:
-    """From files that each rank writes for itself, so that hosts need no shared folder."""
+    """Compares a step under a budget. Each rank saves the graph, so hosts share no folder."""
     ours, reference = t.models(make)
     ours = parallelize(contained(ours)) if contain else ours
     save_data(t.data, t.folder / "graph")

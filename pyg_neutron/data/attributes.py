@@ -27,6 +27,7 @@ _WHOLE = re.compile(r"mask|index|indices|idx|edge|adj|(^|_)(batch|ptr|id|face)$"
 
 
 def attributes(data: Data | HeteroData) -> dict[Place, Any]:
+    """Every attribute of every store, by its node or edge type and its name."""
     return {
         (_compat.type_of(store), key): value
         for store in data.stores
@@ -35,13 +36,14 @@ def attributes(data: Data | HeteroData) -> dict[Place, Any]:
 
 
 def filled(out: Any, values: dict[Place, Any]) -> Any:
+    """Sets these attributes on `out`, and returns it."""
     for (kind, key), value in values.items():
         (out if kind is None else out[kind])[key] = value
     return out
 
 
 def ranks_of(data: Data | HeteroData) -> Group:
-    """The group that its rows are divided in. Data without such rows is on all ranks."""
+    """The group of the data's `NodeTensor`s, or the default group if it has none."""
     found = (layout_of(x).group for x in attributes(data).values() if isinstance(x, NodeTensor))
     return next(found, None) or Group.join(None)
 
@@ -52,13 +54,14 @@ def name_of(place: Place) -> str:
 
 
 def is_divided(name: str, shape: Sequence[int], dtype: torch.dtype, nodes: int | None) -> bool:
-    """The per-node features and labels: with a row for each node, and no mask or index."""
+    """Whether a node attribute is divided by rows. Features and labels are; masks and ids not."""
     return tuple(shape[:1]) == (nodes,) and (
         name in ("x", "y") or (dtype != torch.bool and not _WHOLE.search(name))
     )
 
 
 def divided_places(data: Data | HeteroData) -> set[Place]:
+    """The plain tensors that `from_data` will turn into `NodeTensor`s."""
     return {
         (_compat.type_of(store), key)
         for store in data.node_stores
@@ -99,7 +102,7 @@ def check_graphs(data: Data | HeteroData) -> None:
 
 
 def _batch_hint(data: Data | HeteroData) -> str:
-    """PyG counts the nodes by the first axis of `x`."""
+    """Advice for an `x` with a batch axis in front, which PyG takes for the axis of nodes."""
     for store in data.node_stores:
         if isinstance(x := store.get("x"), Tensor) and x.dim() > 2 and "num_nodes" not in store:
             return f". If 'x' of shape {list(x.shape)} is a batch, set num_nodes={x.size(-2)}"
@@ -135,7 +138,7 @@ def is_on_edges(name: str, shape: Sequence[int], edges: int | None) -> bool:
 
 
 def describe(value: Any) -> str:
-    """Equal for equal values. Objects of other kinds are told apart by their type alone."""
+    """A text by which ranks compare an attribute. An unknown object gives only its type."""
     if isinstance(value, NodeTensor | NodeView):
         return f"a NodeTensor of shape {list(value.shape)}"
     if isinstance(value, PlacedGraph) and not value._edited():

@@ -36,14 +36,17 @@ Outline = tuple[Sequence[int], torch.dtype, bool, bool]
 def is_streamed(
     name: str, shape: Sequence[int], dtype: torch.dtype, divided: bool, edges: int | None
 ) -> bool:
-    """Features of nodes and values on edges are. Labels, masks and indices stay in memory."""
+    """Whether an attribute goes to files under a budget.
+
+    Node features and values on edges do. Labels, masks and indices stay in memory.
+    """
     if divided:
         return name != "y" and len(shape) == 2 and (name == "x" or dtype.is_floating_point)
     return "edge" in name and tuple(shape[:1]) == (edges,) and len(shape) <= 2
 
 
 def fixed_bytes(tensors: Iterable[Outline], sizes: Iterable[Sequence[int]], ranks: int) -> int:
-    """What the largest rank holds of the data all the time."""
+    """The bytes of the data that stay in memory, on the rank with the most rows."""
     total = sum((NODE_BYTES + COLUMN_BYTES) * max(size) for size in sizes)
     for shape, dtype, divided, in_files in tensors:
         shape = (-(-shape[0] // ranks), *shape[1:]) if divided else shape
@@ -90,7 +93,10 @@ def with_budget(data: Any, memory_budget: Any) -> Any:
 
 
 def laid_out_in_files(data: Any, placement: Placement | None, row_groups: int) -> Any:
-    """Data under a budget, for a strategy. Every rank keeps the graph's files."""
+    """Lays out data that is under a budget for a strategy.
+
+    Only the nodes' rows move. Every rank keeps the files of the whole graph.
+    """
     out, budget = copy.copy(data), budget_of(data)
     assert budget is not None
     if placement is not None:  # Without a pipeline, a later T group would have nothing to do.
@@ -108,7 +114,7 @@ def laid_out_in_files(data: Any, placement: Placement | None, row_groups: int) -
 
 
 def _moved(x: Tensor, old: Layout, new: Layout, budget: Budget) -> Tensor:
-    """`move_rows`, a block at a time. Rows that were in files are so again."""
+    """`move_rows`, a block at a time. If any rank's rows were in files, the result is too."""
     if not any(flag for (flag,) in old.group.share(streams(x))):
         return collectives.move_rows(x, old, new)
     array = scratch((0, *x.shape[1:]), x.dtype)
@@ -127,6 +133,10 @@ def _moved(x: Tensor, old: Layout, new: Layout, budget: Budget) -> Tensor:
 
 
 def _graphs(data: Any, required: bool) -> dict[Place, tuple[int, int]]:
+    """The numbers of sources and targets of each graph that will take the budget.
+
+    With `required`, that is every graph, and one that cannot stream is an error.
+    """
     found = {}
     for store in data.edge_stores:
         for name in ("edge_index", "adj_t", "adj"):

@@ -21,7 +21,10 @@ def emptied(data: Any) -> Any:
 
 
 def pickled(empty: Any) -> bytes:
-    """By name if possible, so that other ranks find their own class. A local class has none."""
+    """Pickles the class by name if it can, so that other ranks use their own copy of it.
+
+    A class that was defined inside a function has no such name, and goes by value.
+    """
     try:
         return pickle.dumps(empty)
     except (pickle.PicklingError, AttributeError):
@@ -29,7 +32,7 @@ def pickled(empty: Any) -> bytes:
 
 
 def also_of(data: Any, sliced: Any) -> Any:
-    """Makes `data` an instance of `sliced` too, in place. Its own methods come first."""
+    """Makes `data` an instance of the class `sliced` too, in place. Its own methods win."""
     object.__setattr__(data, "__class__", _joined(data.__class__, sliced))
     return data
 
@@ -42,7 +45,7 @@ def _joined(own: Any, sliced: Any) -> type:
         return sliced
 
     def reduce(self: Any, protocol: int) -> Any:
-        """This class has no name to import. Nor has a `Batch`'s, but its instances pickle."""
+        """The joined class cannot be imported by name, so unpickling joins it again."""
         return also_of, (object.__new__(own), sliced), vars(self)
 
     # A `Batch` makes its examples of its last base.

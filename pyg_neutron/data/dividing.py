@@ -32,13 +32,16 @@ NodeType = str | None
 
 
 def balanced_counts(costs: Tensor, size: int) -> tuple[int, ...]:
-    """Ranges of nodes with about the same sum of `costs`."""
+    """The lengths of `size` ranges of nodes that have about the same sum of `costs`."""
     bounds = balanced_bounds(torch.cat([costs.new_zeros(1), costs.cumsum(0)]), size)
     return tuple(torch.tensor(bounds).diff().tolist())
 
 
 def counts_by_edges(data: Data | HeteroData, size: int) -> dict[NodeType, tuple[int, ...]]:
-    """For each node type, ranges with about as many edges into them. A node counts as one more."""
+    """For each node type, the lengths of `size` ranges with about equally many incoming edges.
+
+    Each node counts as one more edge.
+    """
     costs = {
         _compat.type_of(store): torch.ones(store.num_nodes or 0, dtype=torch.int64)
         for store in data.node_stores
@@ -77,6 +80,7 @@ def is_receptive_field(data: Any) -> bool:
 def check_division(
     agreement: Agreement, divide_edges: bool, partition: Partition | None, budget: object
 ) -> None:
+    """Refuses a `partition` that the other arguments rule out."""
     agreement.require({"'divide_edges'": divide_edges, "'partition'": type(partition).__name__})
     if partition is not None and not divide_edges:
         raise ValueError("'partition' needs divide_edges=True")
@@ -88,6 +92,7 @@ def check_division(
 
 
 def with_divided_edges(data: Any, group: Group, partition: Partition | None, originals: Any) -> Any:
+    """Carries out `divide_edges=True`, on data whose nodes are divided already."""
     if budget_of(data) is not None:
         return laid_out_in_files(data, None, group.size)
     if group.size > 1:
@@ -110,7 +115,7 @@ def divide(
     originals: Mapping[Any, Any] | None = None,
     divides_attributes: bool = False,
 ) -> Any:
-    """A `FeatureSlicedData` like `data` whose graphs are cut into so many shards.
+    """A copy of a `FeatureSlicedData` whose graphs are cut into `row_groups` shards.
 
     `originals` are its attributes before they were divided, if every rank has those. Data whose
     edges are divided already keeps its nodes where they are, unless there is a `partition`.
@@ -152,7 +157,7 @@ def divide(
 
 
 def divide_attributes(store: Any) -> None:
-    """Those with a row for each edge follow their edges. One that learns stays whole."""
+    """Divides the edge attributes as the edges are. One that needs a gradient stays whole."""
     graph, rows = store.edge_index, None
     for key, x in list(store.items()):
         is_constant = isinstance(x, Tensor) and x.layout == torch.strided and not x.requires_grad

@@ -86,7 +86,10 @@ def _checked(partition: Any, counts: dict[Any, int], size: int) -> dict[str | No
 
 
 def by_metis(data: Any, size: int) -> dict[str | None, Tensor]:
-    """Cuts few edges of all types together, and balances the edges into each part."""
+    """Each node's rank, by node type, from one METIS partition of all types together.
+
+    The parts have about equal numbers of incoming edges.
+    """
     import pymetis
 
     counts = _node_counts(data)

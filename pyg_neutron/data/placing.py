@@ -30,7 +30,8 @@ def place(
     """A `FeatureSlicedData` for a `placement`, for a grid of `row_groups`, or else for `tensor`.
 
     Under a placement, rows go to the first T ranks and edges to the P ranks. `data` is left as it
-    is. Any other strategy than `tensor` drops its memory budget. Every rank must call this.
+    is. Only `tensor` keeps a memory budget here: `Plan.place` streams the other strategies through
+    `laid_out_in_files`. Every rank must call this.
     """
     given = data
     if not isinstance(data, FeatureSlicedData | FeatureSlicedHeteroData):

@@ -13,15 +13,11 @@ from ..distributed.agreement import Agreement, hash_of
 from ..distributed.group import rank_device
 from ..kernels.memory import naming_the_budget
 from ..tensor import NodeTensor
-from .attributes import (
-    Place,
-    attributes,
-    check_graphs,
-    divided_places,
-)
+from .attributes import Place, attributes, check_graphs, divided_places
 
 
 def read_values(data: Any, group: Group) -> tuple[dict[Place, Any], set[Place]]:
+    """Checks the user's data, and returns its attributes and which of them to divide by rows."""
     if not isinstance(data, Data | HeteroData):
         hint = " Pass src=0 if only rank 0 has the data." if data is None else ""
         raise TypeError(
@@ -32,9 +28,9 @@ def read_values(data: Any, group: Group) -> tuple[dict[Place, Any], set[Place]]:
 
 
 def own_rows(x: Tensor, place: Place, group: Group) -> NodeTensor:
-    """A copy, so that the whole tensor can be freed. One rank shares it instead.
+    """This rank's rows of `x`, as a copy, so that the whole tensor can be freed.
 
-    So do the rows of a learnable tensor, which must follow its updates.
+    They share its memory if there is one rank, or if `x` needs a gradient and so will be updated.
     """
     rows = Layout.even(group, len(x))
     if x.requires_grad:
@@ -51,6 +47,7 @@ def own_rows(x: Tensor, place: Place, group: Group) -> NodeTensor:
 def to_device(
     values: dict[Place, Any], device: torch.device | str | int | None, group: Group
 ) -> dict[Place, Any]:
+    """Moves the attributes. If one rank runs out of memory, all ranks raise."""
     with Agreement(group, "moving the data"), naming_the_budget():
         return {at: _moved(value, device, group) for at, value in values.items()}
 

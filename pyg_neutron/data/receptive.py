@@ -29,7 +29,8 @@ from ..tensor.rules.gathering import whole_of
 from .attributes import Place, attributes, is_on_edges, name_of
 from .budgeting import budget_of
 
-# For each node: masks, distances and positions, the field's ids and degrees, and a sort's pointers.
+# The bytes for each node while a field is built: masks, distances, positions, ids, degrees and the
+# row pointers of a sort.
 BUILDING_BYTES = 40
 
 
@@ -86,7 +87,7 @@ def receptive_field(
 
 
 class _Nodes:
-    """Those of one type, each with its `distance` from the chosen ones."""
+    """The nodes of one type, each with its `distance` in hops from the chosen nodes."""
 
     def __init__(self, distance: Tensor, num_hops: int) -> None:
         self.distance, self.kept, self.inner = distance, distance <= num_hops, distance < num_hops
@@ -94,7 +95,7 @@ class _Nodes:
         self._layouts: dict[Layout, tuple[Layout, Layout]] = {}
 
     def of(self, name: str, x: Any, device: torch.device) -> list[Any]:
-        """The field's form of an attribute, or nothing if it has none."""
+        """The field's form of a node attribute as a list of one, or `[]` if it is left out."""
         count, ids = len(self.kept), self.ids
         if isinstance(x, NodeTensor):
             if (rows := layout_of(x)) not in self._layouts:
@@ -119,6 +120,7 @@ class _Nodes:
 def _reached(
     wholes: dict[Any, Topology], counts: dict[Any, int], first: Any, index: Tensor, num_hops: int
 ) -> dict[Any, _Nodes]:
+    """Finds the nodes' distances by a breadth-first search from `index`, against the edges."""
     dtype = torch.int8 if num_hops < 127 else torch.int64
     distances = {kind: torch.full((n,), num_hops + 1, dtype=dtype) for kind, n in counts.items()}
     distances[first][index] = 0
@@ -134,7 +136,7 @@ def _reached(
 
 
 def _is_on_edges(name: str, x: Any, count: int, kind: Any) -> bool:
-    """An edge type has no other rows, so there the name does not count."""
+    """Whether `x` has a row for each edge. In an edge type's store, any name will do."""
     return isinstance(x, Tensor) and is_on_edges(f"edge {name}" if kind else name, x.shape, count)
 
 
@@ -181,7 +183,10 @@ def _node_ids(index: Any, count: int) -> Tensor:
 def _subgraph(
     topology: Topology, kind: Any, nodes: dict[Any, _Nodes]
 ) -> tuple[Topology, FileArray | Tensor]:
-    """The edges into the inner nodes and the loops of all, by target, and where each came from."""
+    """The field's edges, sorted by target, and the position of each in the whole graph.
+
+    They are the edges into nodes less than `num_hops` away, and the self-loops of all its nodes.
+    """
     sources, targets = nodes[kind and kind[0]], nodes[kind and kind[2]]
     size, budget = (len(sources.ids), len(targets.ids)), topology.budget
     ids, found = scratch((0,), position_dtype(topology.num_edges)) if budget else None, []
@@ -207,7 +212,7 @@ def _subgraph(
 
 
 def _layouts(rows: Layout, kept: Tensor, ids: Tensor) -> tuple[Layout, Layout]:
-    """Where the kept rows are, and where they go: streamed rows stay, and others spread out."""
+    """The layouts of the kept rows before and after they move. Under a budget they stay."""
     found = replace(rows, counts=tuple(int(part.sum()) for part in kept.split(rows.counts)))
     new = found if rows.budget else rows.rows(found.total)
     return found, replace(new, ids=ids)

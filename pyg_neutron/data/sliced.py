@@ -44,7 +44,7 @@ from .transfer import receive_from
 
 
 class _Stored:
-    """What the homogeneous and the heterogeneous data share."""
+    """The methods that `FeatureSlicedData` and `FeatureSlicedHeteroData` share."""
 
     def save(self: Any, path: str | os.PathLike[str]) -> None:
         """Writes the folder `path`, which `FeatureSlicedData.load` opens on any number of ranks.
@@ -142,7 +142,7 @@ class FeatureSlicedData(_Stored, Data):
                     "whole and every rank does all the work",
                     stacklevel=2,
                 )
-        # Both come before anything moves to a device that is too small for it.
+        # The budget and the division come first, since the whole data may not fit the device.
         if budget is not None:
             values = attributes(with_budget(cls._of(values), budget))
         if divide_edges:
@@ -246,6 +246,7 @@ class FeatureSlicedHeteroData(_Stored, HeteroData):
 
 
 def _undivided(data: Any) -> Any:
+    """The data with the whole graph on every rank, if its edges were divided."""
     from .placing import place
 
     is_divided = any(isinstance(x, DividedGraph) for x in attributes(data).values())

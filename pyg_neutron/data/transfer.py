@@ -26,7 +26,7 @@ class _Announced(NamedTuple):
 def receive_from(
     src: int, values: dict[Place, Any], divided: set[Place], group: Group
 ) -> dict[Place, Any]:
-    """`values`, and which of them to divide, are those of rank `src`."""
+    """Gives every rank the `values` of rank `src`: its own rows of those in `divided`."""
     outline = {at: _announce(x, at in divided) for at, x in values.items()}
     out, mine = group.share_object(outline)[src], group.rank == src
     for at, item in out.items():
@@ -52,7 +52,7 @@ def _announce(value: Any, divided: bool) -> Any:
 
 
 def laid_out(x: Tensor, original: Tensor, rows: Layout, name: str) -> NodeTensor:
-    """`x` in another layout. No rows travel if `original` is the same values, whole."""
+    """`x` in the layout `rows`. If `original` is `x` as a whole tensor, no rows travel."""
     (old, own), history = rows_of(x), history_of(x)
     if rows == old:
         return NodeTensor(own, rows, history)

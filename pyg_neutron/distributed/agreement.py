@@ -17,7 +17,7 @@ from .waiting import patiently
 
 __all__ = ["Agreement", "close_on_all_ranks", "hash_of"]
 
-# In or before the blocks of these names, one rank may download, convert or write for hours.
+# In or before an `Agreement` of these names, one rank may download, convert or write for hours.
 PATIENT = {"convert", "from_data", "load", "partition", "predict", "save", "train", "write_table"}
 
 

@@ -17,7 +17,7 @@ class Model(Protocol):
 
 
 class Passes:
-    """The state of one group."""
+    """What one group keeps about its backward passes, which autograd's task ids tell apart."""
 
     def __init__(self) -> None:
         self.models: WeakSet[Model] = WeakSet()  # Those that are parallelized in it.
@@ -56,7 +56,7 @@ def same_backward(group: Group, shakes_hands: bool = False) -> Callable[[], None
 
 
 def when_backward_ends(group: Group, run: Callable[[], None]) -> None:
-    """Has the current pass end with `run`, once, and then settle what is still to compare."""
+    """Calls `run` once when the current backward pass ends, before its last handshake."""
     endings, task = passes_of(group).endings, _compat.backward_id()
     if task not in endings:
 

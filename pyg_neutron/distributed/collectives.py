@@ -30,7 +30,11 @@ from .layout import Layout
 
 
 def exchange(x: Tensor, group: Group, run: Map, adjoint: Map, sums: bool = False) -> Tensor:
-    """`linear_map`, for an `adjoint` that communicates, perhaps as it `sums` over the ranks."""
+    """`run(x)`, with `adjoint` as its backward, for an adjoint that communicates.
+
+    The ranks first check that they are in the same backward. `sums` says that the adjoint is an
+    all-reduce: a small one travels inside a handshake, and so makes that check itself.
+    """
     if not (x.requires_grad and torch.is_grad_enabled()):
         with span("exchange"):
             return run(x)
@@ -50,7 +54,7 @@ def _summed(x: Tensor, group: Group) -> Tensor:
 
 
 def sum_ranks(x: Tensor, group: Group) -> Tensor:
-    """Partial sums to their whole sum."""
+    """The sum of the ranks' partial sums, on every rank: an all-reduce."""
     if group.size == 1:
         return x
 
@@ -90,6 +94,7 @@ def release(x: Tensor, group: Group) -> Tensor:
 
 
 def _claim(x: Tensor, group: Group) -> Tensor:
+    """The adjoint of `release`. It divides by the number of ranks, whose losses are averaged."""
     return linear_map(x, lambda x: x / group.size, lambda grad: release(grad, group))
 
 
@@ -108,7 +113,7 @@ def _gathered(x: Tensor, rows: Layout) -> Tensor:
 
 
 def _copies(x: Tensor, rows: Layout) -> Tensor:
-    """Every rank's version of this rank's rows."""
+    """From each rank's whole `[N, ...]`, the rows that this rank owns, as `[ranks, n, ...]`."""
     size = rows.group.size
     x = x if rows.positions is None else x.index_select(0, ids_of_slots(rows, x.device))
     copies = _send_rows(x, rows.group, [rows.count] * size, rows.counts, ("copies", rows.counts))
@@ -116,7 +121,7 @@ def _copies(x: Tensor, rows: Layout) -> Tensor:
 
 
 def gather(x: Tensor, rows: Layout) -> Tensor:
-    """`[n, ...]` to the whole `[N, ...]`."""
+    """All-gathers this rank's `[n, ...]` into the whole `[N, ...]`."""
     if rows.group.size == 1:
         return x
     return exchange(
@@ -134,7 +139,7 @@ def scatter_mean(x: Tensor, rows: Layout) -> Tensor:
 
 
 def _among(rows: Layout, ranks: range) -> tuple[list[int], Sequence[int]]:
-    """The numbers of rows that leave and arrive when all go to each of `ranks`."""
+    """How many rows go to and come from each rank, if each of `ranks` is to get all rows."""
     size, takes = rows.group.size, rows.group.rank in ranks
     return [rows.count * (r in ranks) for r in range(size)], rows.counts if takes else [0] * size
 
@@ -184,9 +189,10 @@ def _send_rows(
 def send_rows(
     x: Tensor, group: Group, receive: Sequence[int], send: Sequence[int], sizes: object = None
 ) -> Tensor:
-    """Sends the next `send[r]` rows to rank `r`, and joins the rows that arrive.
+    """Sends the next `send[r]` rows to rank `r`, and concatenates the rows that arrive.
 
-    If every rank's numbers follow from something that all ranks share, `sizes` is that.
+    `sizes` is a value that is equal on all ranks and decides all their counts, if there is one. The
+    ledger can then foretell this exchange, and skip its handshake.
     """
     return exchange(
         x,
@@ -197,7 +203,7 @@ def send_rows(
 
 
 def move_rows(x: Tensor, old: Layout, new: Layout) -> Tensor:
-    """From one division of the rows to another."""
+    """This rank's rows in the layout `new`, given its rows `x` in the layout `old`."""
     if old.positions is not None or new.positions is not None:
         return fetch_rows(x, old, new.own_ids(x.device))
 
@@ -210,7 +216,7 @@ def move_rows(x: Tensor, old: Layout, new: Layout) -> Tensor:
 
 
 def ids_of_slots(rows: Layout, device: torch.device) -> Tensor:
-    """The position of each slot. With `positions`, all ranks must call this together."""
+    """For each slot, its row in the whole tensor. With `positions`, this is a collective."""
     if rows.positions is None:
         return torch.arange(rows.total, device=device)
     return _gathered(rows.index(device), replace(rows, positions=None))  # type: ignore[arg-type]
@@ -233,7 +239,7 @@ def fetch_slots(x: Tensor, rows: Layout, wanted: Tensor) -> Tensor:
 
 
 def fetch_rows(x: Tensor, rows: Layout, positions: Tensor) -> Tensor:
-    """The rows at any positions."""
+    """`whole[positions]`, where `x` is this rank's rows of `whole`. Each rank names its own."""
     slots = slots_of_ids(rows, x.device)
     wanted, order = (positions.long() if slots is None else slots[positions]).sort()
     return fetch_slots(x, rows, wanted).index_select(0, order.argsort())

@@ -28,6 +28,8 @@ _LIBRARIES = re.compile(rf"[/\\](torch|torch_geometric|pyg_neutron[/\\]({_OURS})
 
 
 class Note(NamedTuple):
+    """What a rank last wrote about itself to the group's store."""
+
     state: str = ""  # "failed", "stopped" (by another), "ended", "waits" (in ours) or "blocked".
     text: str = ""
     overdue: bool = False
@@ -36,7 +38,7 @@ class Note(NamedTuple):
 
 
 def blocking_call(frame: FrameType | None) -> tuple[str, str, int] | None:
-    """The call that `frame` is, if it is a small collective of all ranks."""
+    """The name, calling line and id of `frame`, if it is a small collective of all ranks."""
     if frame is None or frame.f_globals.get("__name__") != dist.distributed_c10d.__name__:
         return None
     name, values = frame.f_code.co_name, dict(frame.f_locals)
@@ -55,6 +57,7 @@ def users_line(frame: FrameType) -> str:
 
 
 def deadlock(notes: list[Note]) -> RuntimeError | None:
+    """An error if every rank is overdue, and some are in a collective of the user's own."""
     if not all(note.overdue for note in notes) or all(note.state == "waits" for note in notes):
         return None
     places = {note.text: rank for rank, note in reversed(list(enumerate(notes)))}
@@ -72,7 +75,11 @@ def first_failure(notes: list[Note]) -> RuntimeError | None:
 def left_behind(
     notes: list[Note], waiting: int, exchanges: Sequence[int] | None = None
 ) -> RuntimeError | None:
-    """Given those of rank `waiting`, only a rank that has ended after fewer `exchanges` counts."""
+    """An error if a rank has ended while rank `waiting` waits for it.
+
+    `exchanges` counts what rank `waiting` has started with each rank. If it is given, a rank that
+    took part in all of those before it ended is not missed.
+    """
     for rank, note in enumerate(notes):
         if note.state != "ended":
             continue

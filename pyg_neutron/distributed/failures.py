@@ -38,8 +38,8 @@ from .diagnosis import (
 )
 
 POLL = 1.0  # Seconds between looks at the other ranks.
-BARRIER_PATIENCE = 5  # In polls. A barrier carries no data,
-PATIENCE = 30  # but another collective may be queued behind a large one.
+BARRIER_PATIENCE = 5  # In polls: when a collective that carries no data is overdue.
+PATIENCE = 30  # The same for a small one of the user's, which may be queued behind a large one.
 REMINDER = 60  # In polls: when a rank says whom it is waiting for.
 GRACE = 3  # In polls: how long the main thread has to raise before the process is ended.
 SLOWEST = 1 << 20  # Bytes for each poll, which any link is taken to carry.
@@ -133,7 +133,7 @@ class Watch:
         work.wait()
 
     def _sample(self) -> None:
-        """Does what the main thread cannot, while it is in a call of torch's."""
+        """The second thread. It posts and reads notes while the main thread is blocked in torch."""
         last, polls, has_store = None, 0, True
         agent = os.getppid() if "TORCHELASTIC_RUN_ID" in os.environ else None
         while not self.over.wait(POLL) and dist.group.WORLD is self.world:
@@ -158,7 +158,7 @@ class Watch:
             self.post("blocked", f"torch.distributed.{name} at {place}", polls >= patience)
 
     def _stop_if_stranded(self, in_barrier: bool) -> None:
-        """A rank that has ended matters only if this one is sure to wait for it."""
+        """Ends the process if a rank has failed, or has ended while this one waits for it."""
         if self.store.add(_DEPARTURES, 0) == 0:
             return
         notes, exchanges = self.notes(), None if in_barrier else self._exchanges_by_rank()
@@ -205,7 +205,7 @@ _watch: Watch | None = None
 
 
 def watch() -> Watch:
-    """That of the default group, which must have been started."""
+    """The `Watch` of the default group, which must have been started."""
     global _watch
     if _watch is None:
         atexit.register(_at_exit)
@@ -238,7 +238,7 @@ def announce_exit() -> None:
         sys.stderr.flush()
         os._exit(1)
     if _watch.has_failed and hasattr(signal, "alarm"):
-        signal.alarm(EXIT_SECONDS)  # So might an exchange that is still in flight.
+        signal.alarm(EXIT_SECONDS)  # An exchange in flight might block the exit too.
 
 
 def _leave_after(uncaught: BaseException, watch: Watch) -> None:

@@ -15,7 +15,7 @@ MAX_ENTRIES = 1 << 14
 
 
 def hash_of(value: object) -> int:
-    """The same in every process, unlike Python's `hash`."""
+    """A 63-bit hash of `repr(value)`. Unlike Python's `hash`, it is equal in all processes."""
     return xxhash.xxh3_64_intdigest(repr(value).encode()) >> 1
 
 

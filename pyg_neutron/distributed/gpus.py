@@ -53,13 +53,13 @@ def take_gpu(hosts: Sequence[str], in_use: Sequence[int | None], rank: int) -> b
 
 
 def name_of(device: torch.device) -> str:
-    """It is the same for two ranks if NCCL takes their GPUs for one, whatever their indices."""
+    """A name that two ranks share if NCCL takes their GPUs for one, whatever their indices."""
     host = os.environ.get("NCCL_HOSTID", socket.gethostname())
     return f"GPU {torch.cuda.get_device_properties(device.index).uuid} of {host}"
 
 
 def obstacle(names: Sequence[str | None]) -> str | None:
-    """Why NCCL cannot join ranks that have these GPUs."""
+    """Why NCCL cannot join ranks whose GPUs have these names, or `None` if it can."""
     for rank, name in enumerate(names):
         if name is None:
             return f"rank {rank} has no GPU that works. Check its driver and CUDA_VISIBLE_DEVICES"

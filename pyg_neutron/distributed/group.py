@@ -42,7 +42,7 @@ class Group:
 
     @staticmethod
     def join(handle: dist.ProcessGroup | None = None) -> Group:
-        """The given group, or the default one, which is started if a launcher started us."""
+        """The given group or else the default one, which is started here under a launcher."""
         if handle is None and dist.is_available():
             if not dist.is_initialized() and place_in_job() is not None:
                 start()
@@ -149,25 +149,25 @@ class Group:
         return self.swap_numbers(rows)
 
     def swap_numbers(self, rows: Sequence[Sequence[int]]) -> list[list[int]]:
-        """`transpose`, for the ledger itself."""
+        """`transpose` without a handshake. The ledger sends its handshakes through this."""
         x = torch.tensor(rows, dtype=torch.int64, device=self.message_device)
         out, counts = torch.empty_like(x), [x.size(1)] * self.size
         _Watched(self._all_to_all(out, x, counts, counts), x).wait()
         return out.tolist()
 
     def share(self, *numbers: int) -> list[list[int]]:
-        """Every rank's numbers."""
+        """All-gathers some integers, and returns a list of them for each rank."""
         return self.transpose([numbers] * self.size)
 
     def share_object(self, value: Any) -> list[Any]:
-        """Every rank's value, through pickle."""
+        """All-gathers a Python object, through pickle."""
         if self.size == 1:
             return [value]
         self.ledger.before_collective()
         return self.swap_objects(value)
 
     def swap_objects(self, value: Any) -> list[Any]:
-        """`share_object`, for the ledger itself."""
+        """`share_object` without a handshake, with which the ledger explains a mismatch."""
         values = [value] * self.size
         self.gpus.before_exchange(self.message_device)
         dist.all_gather_object(values, value, group=self.handle)
@@ -186,7 +186,7 @@ class Trade:
         self.work, self.ledger, self.out, self.receive = work, ledger, out, receive
 
     def is_completed(self) -> bool:
-        """gloo does not tell that of single messages."""
+        """Always false for `_Transfers`, because gloo cannot poll a single send or receive."""
         return isinstance(self.work, _Watched) and self.work.work.is_completed()
 
     def wait(self) -> None:

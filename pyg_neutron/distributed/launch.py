@@ -207,6 +207,7 @@ def _start_method() -> str:
 
 
 def _supervise(folder: str, nprocs: int) -> None:
+    """The supervisor's main function, which the command `_SUPERVISOR` calls."""
     context: Any = multiprocessing.get_context(_start_method())
     ranks = [context.Process(target=_run, args=(folder, rank, nprocs)) for rank in range(nprocs)]
     for process in ranks:

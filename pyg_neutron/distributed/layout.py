@@ -18,7 +18,7 @@ from .placement import Placement
 
 @dataclass(frozen=True)
 class RowIds:
-    """The positions that this rank holds, if they are no range."""
+    """Which rows of the whole tensor this rank holds, where they are not a contiguous range."""
 
     fingerprint: int  # It is equal on all ranks, and stands for all their positions.
     own: Tensor = field(compare=False, repr=False)  # Ascending, and on the CPU.
@@ -27,13 +27,12 @@ class RowIds:
 
 @dataclass(frozen=True)
 class Layout:
-    """Rank `r` holds `counts[r]` positions: the next ones, or else its `positions`.
+    """Rank `r` holds `counts[r]` rows: a contiguous range, or else those in `positions`.
 
-    A row's *slot* is its place when all ranks' rows stand one after another. Without `positions`,
-    that is its position. Any count may be zero.
+    A row's *position* is its index in the whole tensor. Its *slot* is its index when all ranks'
+    rows are concatenated. Without `positions`, the two are equal. Any count may be zero.
 
-    Distribution travels with the data, so a layout of rows also carries the strategy and the
-    budget to the P tasks that they reach.
+    A layout also carries the strategy and the budget, so a P task learns them from its input.
     """
 
     group: Group
@@ -42,7 +41,7 @@ class Layout:
     budget: Budget | None = field(default=None, compare=False, repr=False)
     # In a receptive field, the ids that the rows of all ranks have in the whole graph.
     ids: Tensor | None = field(default=None, compare=False, repr=False)
-    row_groups: int = field(default=1, compare=False)  # Into how many shards graphs are cut.
+    row_groups: int = field(default=1, compare=False)  # The number of shards of a graph.
     positions: RowIds | None = None
     # Under `divide_edges=True`, `x[index]` is divided too, with a row for each entry of the index.
     divides_indexing: bool = field(default=False, compare=False, repr=False)
@@ -55,6 +54,7 @@ class Layout:
 
     @classmethod
     def even(cls, group: Group, total: int, among: range | None = None) -> Layout:
+        """Ranges of nearly equal length, on all ranks or only on the ranks `among`."""
         if group.size == 1:
             return cls(group, (total,))
         among = among or range(group.size)
@@ -63,13 +63,13 @@ class Layout:
         return cls(group, tuple(counts))
 
     def rows(self, total: int) -> Layout:
-        """Another number of rows, over the ranks that hold rows."""
+        """An even layout of `total` rows, with this one's strategy and budget."""
         among = self.placement.holders if self.placement else None
         counts = Layout.even(self.group, total, among).counts
         return replace(self, counts=counts, positions=None, ends=())
 
     def selected(self, counts: tuple[int, ...], positions: RowIds | None = None) -> Layout:
-        """For some of these rows, which stay where they are."""
+        """The layout of a selection of these rows, each of which stays on its rank."""
         return Layout(
             self.group,
             counts,
@@ -80,11 +80,11 @@ class Layout:
 
     @property
     def signature(self) -> tuple[object, ...]:
-        """It is equal on ranks that have the same layout."""
+        """A summary by which the ranks compare their layouts."""
         return self.counts if self.positions is None else (self.counts, self.positions.fingerprint)
 
     def index(self, device: torch.device) -> slice | Tensor:
-        """What takes this rank's rows from a whole tensor on that device."""
+        """The slice or index that takes this rank's rows from a whole tensor on `device`."""
         if self.positions is None:
             return self.own
         if device not in self.positions.derived:
@@ -118,7 +118,7 @@ class Layout:
         return slice(self.bounds[rank], self.bounds[rank + 1])
 
     def times(self, factor: int) -> Layout:
-        """With each row cut into so many."""
+        """The layout after a reshape that turns each row into `factor` rows."""
         if factor == 1:
             return self
 

@@ -27,7 +27,7 @@ from .forecast import Entry, Forecast, hash_of
 Facts = dict[str, Any]
 Rows = Sequence[Sequence[int]]
 OPERATION = "the operation"
-NUMBERS = 4  # How many a handshake can carry for its caller. All have one size.
+NUMBERS = 4  # How many integers a handshake carries for its caller. Fewer are padded.
 MAX_FACTS = 1 << 12
 
 
@@ -46,6 +46,8 @@ class Messenger(Protocol):
 
 
 class Ledger:
+    """One group's facts since its last handshake, and its forecast of the next exchanges."""
+
     def __init__(self, group: Messenger) -> None:
         self._group = group
         self.handshakes = self.errors = 0  # So far, on every rank alike.
@@ -63,8 +65,8 @@ class Ledger:
         self._opening = 0  # What that hash was at the last handshake that had to be made.
         self._model: int | None = 0
         self._is_settled = True
-        self.got_blank = False  # Whether the exchange in progress has brought one.
-        self.is_blind = False  # Whether it has brought data that this rank has not looked at.
+        self.got_blank = False  # Whether a failed rank has sent NaN in the current exchange.
+        self.is_blind = False  # Whether its data came to a GPU, where that cannot be checked.
 
     @property
     def position(self) -> str:
@@ -130,7 +132,10 @@ class Ledger:
 
     @contextmanager
     def exchange(self, *sizes: object) -> Iterator[None]:
-        """For collectives whose sizes on every rank follow from `sizes`, which all ranks share."""
+        """Wraps one exchange of data, and makes a handshake first unless it was foretold.
+
+        `sizes` must be equal on all ranks, and decide the sizes of every collective inside.
+        """
         if self._group.size == 1 or self._entry is not None:
             yield
             return
@@ -153,7 +158,11 @@ class Ledger:
             self._compare([()] * self._group.size, None)
 
     def before_collective(self, blank: Callable[[], None] | None = None) -> None:
-        """`blank` repeats it with NaN. Outside an `exchange`, its sizes cannot be foretold."""
+        """To be called before each collective.
+
+        Inside an `exchange`, it records `blank`, which repeats the collective with NaN for data.
+        Outside one, the sizes cannot be foretold, so any pending facts are compared first.
+        """
         if self._entry is not None:
             assert blank is not None
             self._entry.blanks.append(blank)

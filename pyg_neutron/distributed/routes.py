@@ -49,7 +49,7 @@ class Round(NamedTuple):
 
 @dataclass(frozen=True)
 class Route:
-    """As one rank sees it."""
+    """One rank's view of the exchanges between the holders of the rows and the tiles."""
 
     rank: int
     key: Hashable  # It is equal on all ranks, and decides all their sizes.
@@ -89,11 +89,11 @@ class Route:
         return isinstance(held.rows, Tensor) or (has_same_columns and held.peer != self.rank)
 
     def undivided(self) -> Route:
-        """With all columns in every tile."""
+        """The same route, with all columns in every tile."""
         return replace(self, key=(self.key, "whole"), column_blocks=(0,) * len(self.column_blocks))
 
     def reversed(self) -> Route:
-        """With its chunks in the opposite order."""
+        """The same route, with its chunks in the opposite order."""
         last = len(self.chunk_rows) - 1
         rounds = [r._replace(chunk=last - r.chunk, part=last - r.part) for r in self.inward[::-1]]
         return replace(self, chunk_rows=self.chunk_rows[::-1], inward=rounds, outward=rounds)
@@ -135,6 +135,7 @@ def split_of(rounds: Sequence[Round]) -> Split:
 
 
 def column_blocks_of(workers: range, size: int) -> tuple[int | None, ...]:
+    """Each rank's block of columns if the `workers` take one each, and `None` for other ranks."""
     return tuple(rank - workers.start if rank in workers else None for rank in range(size))
 
 
@@ -162,7 +163,7 @@ def by_columns(rank: int, counts: tuple[int, ...], workers: range, num_chunks: i
 
 
 def by_chunks(rank: int, size: int, chunks: Chunks, holders: range, workers: range) -> Route:
-    """Each of the `workers` has all rows, which pass chunk by chunk from and to other ranks."""
+    """The route of a pipeline: rows pass chunk by chunk, and each worker's tile has them all."""
     rounds, counts = [], []
     for at, chunk in enumerate(chunks):
         counts.append(sum(map(length, chunk[rank - holders.start])) if rank in holders else 0)
@@ -183,7 +184,7 @@ def by_needs(
     tiled: list[Share],
     num_chunks: int,
 ) -> Route:
-    """Each tile has its rank's own rows, and those of others that it has asked for."""
+    """The route of a shard: a tile has its rank's own rows, and the halo that it asked for."""
     (own_held,), (own_tiled,) = ([s for s in shares if s.peer == rank] for shares in (held, tiled))
     sent, arriving = ([s for s in shares if s.peer != rank] for shares in (held, tiled))
     inward = outward = [Round([own_held], [own_tiled], is_local=True)]

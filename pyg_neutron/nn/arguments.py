@@ -68,7 +68,10 @@ class Arguments:
         args: Sequence[Any],
         kwargs: dict[str, Any],
     ) -> Arguments | str:
-        """Or why the call is left to PyG's code, which also words the errors of a bad one."""
+        """Reads the arguments, or returns the reason to leave the call to PyG's code.
+
+        PyG also words the error for a malformed call.
+        """
         given = {**dict(zip(("edge_index", "size"), args, strict=False)), **kwargs}
         if len(args) > 2 - is_generated or "edge_index" not in given:
             return "arguments that are passed by position"
@@ -118,6 +121,7 @@ class Arguments:
         return None
 
     def stated(self, side: int) -> int | None:
+        """The size of one side as PyG knows it, which is the other side's if it has none."""
         return self.size[1 - side] if self.size[side] is None else self.size[side]
 
     def count(self, side: int) -> int:
@@ -160,7 +164,7 @@ class Arguments:
 
     @property
     def elements(self) -> int:
-        """About as many as the largest tensor on edges has."""
+        """An estimate of the number of elements in the largest tensor on edges."""
         dim, count = self.layer.node_dim, self.num_edges
         widths = [x.numel() // max(1, x.size(dim)) for x in self.features]
         widths += [x.shape[1:].numel() for x in self.tensors if x.shape[:1] == (count,)]
@@ -168,7 +172,7 @@ class Arguments:
 
     @cached_property
     def layouts(self) -> list[Layout]:
-        """Those of the sources and of the targets."""
+        """The layouts of the sources and of the targets."""
         if self.group is ALONE:
             return [Layout(ALONE, (self.count(side),)) for side in (self.j, self.i)]
         stored = self.graph.layouts(self.layer.flow) if isinstance(self.graph, DividedGraph) else []
@@ -193,7 +197,7 @@ class Arguments:
         return self.graph.long() if is_short and not is_matrix(self.graph) else self.graph
 
     def divided(self, out: Any) -> Any:
-        """Of the whole result of `aggregate`, the tensors with a row for each target."""
+        """Takes this rank's rows of the tensors in a whole result that have one for each target."""
         dim, rows = self.layer.node_dim, self.layouts[1]
 
         def convert(x: Tensor) -> Tensor:
@@ -292,7 +296,10 @@ class Arguments:
         return None if name == "edge_attr" and values.dim() == 1 and not is_kept else values
 
     def _ptr(self, steps: Sequence[str]) -> Tensor | None:
-        """PyG has one only for some sorted graphs, so code that also takes `index` needs none."""
+        """The `ptr` argument of these steps.
+
+        PyG has one only for some sorted graphs, so code that also takes `index` can do without it.
+        """
         layer, graph = self.layer, self.graph
         has_own = getattr(layer.aggregate, "__func__", None) is not MessagePassing.aggregate
 

@@ -24,7 +24,7 @@ from .base import TPLayer, as_pair
 
 
 class TPAttention(TPLayer):
-    """What the two layers share."""
+    """The base of `TPGATConv` and `TPGATv2Conv`."""
 
     def _maps(self) -> tuple[Any, Any]:
         """The linear maps of the sources and of the targets."""
@@ -82,19 +82,19 @@ class TPAttention(TPLayer):
         return None
 
     def _prunes(self, x: Tensor, *arguments: Any) -> bool:
-        """Its own `_obstacle` would give lazy maps the width of this `x`."""
+        """It calls the base's `_obstacle`, because its own gives lazy maps the width of `x`."""
         has_features = any(argument is not None for argument in arguments[1:])
         return self.flow == "source_to_target" and not (has_features or TPLayer._obstacle(self, x))
 
     def _initialize(self, source: Tensor, target: Tensor | None, edge_attr: Tensor | None) -> None:
-        """Lazy maps draw their values in PyG's order."""
+        """Initialises lazy linear maps in PyG's order, so that they draw PyG's random values."""
         maps = (self.res, *self._maps(), self.lin_edge)
         for lin, x in zip(maps, (target, source, target, edge_attr), strict=True):
             if x is not None and hasattr(lin, "weight") and is_lazy(lin.weight):
                 lin(torch.empty(0, x.shape[1:].numel(), dtype=lin.weight.dtype, device=x.device))
 
     def _projections(self, graph: LayerGraph) -> tuple[list[Step], str | None]:
-        """The steps that give `"value"`, and the name of the same for the targets."""
+        """The steps that map the sources to `"value"`, and the name of the mapped targets."""
         (lin, lin_dst), target = self._maps(), graph.target
         steps: list[Step] = [linear(lin, "x", "value")]
         if target is None or (target == "x" and lin_dst is lin):
@@ -109,7 +109,7 @@ class TPAttention(TPLayer):
         edge_attr: Tensor | None,
         returns_weights: bool | None,
     ) -> list[Step]:
-        """The steps from the values and the keys on."""
+        """The steps after the linear maps: attention, mean of heads, residual and bias."""
         attention = Attention(graph, att, self.negative_slope, self.add_self_loops)
         attention.dropout = self.dropout if self.training else 0.0
         attention.returns_weights = graph.on_all_ranks = bool(returns_weights)
@@ -253,5 +253,5 @@ class TPGATConv(TPAttention, GATConv, replaces=GATConv):
         if target is not None:
             steps += [RowMap(_scores, (target,), "target", (self.att_dst,))]
         keys = ("source",) if target is None else ("source", "target")
-        ones = self.att_src.new_ones(1, self.heads, 1)  # Its score is GATv2's on one channel.
+        ones = self.att_src.new_ones(1, self.heads, 1)  # GAT is GATv2 with keys of one channel.
         return [*steps, *self._attend(graph, keys, ones, edge_attr, return_attention_weights)]

@@ -29,7 +29,7 @@ from . import fallback, watching
 from .cache import hand_to_pyg
 from .passing import is_generated, overrides, reach
 
-FEW_ROWS = 1 << 14
+FEW_ROWS = 1 << 14  # Below this, one rank runs the steps on plain tensors, to save dispatch.
 SWAPS: dict[type, type] = {}  # From a PyG layer to ours.
 _STEPS = ("message", "aggregate", "message_and_aggregate", "update", "edge_update")
 _REDUCTIONS = {
@@ -70,7 +70,10 @@ class TPLayer(PrintsAsPyG, MessagePassing):
             cls._pyg, SWAPS[replaces] = replaces, cls
 
     def _set_jittable_templates(self, raise_on_error: bool = False) -> None:
-        """PyG takes the parent's generated `propagate` for the original, but it knows no masks."""
+        """Restores the general `propagate` as the original, which PyG uses for explanations.
+
+        PyG would take the one that it generated for the parent class, which applies no edge masks.
+        """
         super()._set_jittable_templates(raise_on_error)
         if getattr(self._orig_propagate, "__module__", "").endswith("_propagate"):
             type(self)._orig_propagate = MessagePassing.propagate
@@ -97,6 +100,7 @@ class TPLayer(PrintsAsPyG, MessagePassing):
     def _graph(
         self, x: Any, edge_index: Adj, edge_weight: Tensor | None = None, size: Size = None
     ) -> LayerGraph:
+        """The graph of this call, as the steps refer to it. The executor binds it later."""
         source, target = as_pair(x)
         name = None if target is None else "x" if target is source else "x_dst"
         arguments = (edge_index, edge_weight, self.flow, size)
@@ -108,6 +112,7 @@ class TPLayer(PrintsAsPyG, MessagePassing):
         return self._execute(self._lower(x, *arguments), x)
 
     def _execute(self, steps: Sequence[Step], x: Any, **others: Tensor) -> Tensor:
+        """Runs the steps on `x`. `others` are further inputs, under the names that steps read."""
         source, target = as_pair(x)
         notes.note(notes.FUSED)
         if not isinstance(source, NodeTensor):
@@ -194,7 +199,10 @@ def _first_rows(value: Any) -> Any:
 
 
 def swap_layers(model: Module, watches: bool = True) -> None:
-    """Only PyG's own classes are swapped: a subclass may have changed anything."""
+    """Gives PyG's layers their `TP*` classes. With `watches`, other layers get hooks.
+
+    Only PyG's own classes are swapped, because a subclass may have changed anything.
+    """
     for module in model.modules():
         if type(module) in SWAPS:
             module.__class__ = SWAPS[type(module)]

@@ -36,7 +36,7 @@ def cached_operator(layer: Any, graph: LayerGraph, improved: bool = False) -> Op
 
 
 def hand_to_pyg(layer: Any) -> None:
-    """PyG's code takes nothing but a `SparseTensor` for the cache of one."""
+    """Turns our cache of a `SparseTensor` back into one, which is all that PyG's code takes."""
     if isinstance(cache := getattr(layer, "_cached_adj_t", None), CachedGraph):
         layer._cached_adj_t = SparseTensor.from_edge_index(
             cache[0].flip(0), cache[1], cache.operator.shape
@@ -44,7 +44,10 @@ def hand_to_pyg(layer: Any) -> None:
 
 
 class CachedGraph:
-    """Stands in PyG's own attribute, so PyG's code can reset it and read it as a pair."""
+    """A normalised graph, kept in PyG's own cache attribute.
+
+    PyG's code can reset it there, and read it as the pair `(edge_index, edge_weight)`.
+    """
 
     placed = False  # Whether it is of a graph that only some ranks hold, or that they divide.
 
@@ -77,7 +80,7 @@ class CachedGraph:
         return self.operator if self.operator.end == graph.edges.end else self.operator.t()
 
     def is_replaced_by(self, edges: Edges) -> bool:
-        """Whether `edges` are the ones that this has only on the P ranks."""
+        """Whether `edges` are the whole of a cached graph that only some ranks hold."""
         unweighted = edges.weight is None and self.operator.values is None
         same = edges.topology.fingerprint == self.operator.topology.fingerprint
         return self.placed and unweighted and same and edges.end == self.operator.end

@@ -50,7 +50,7 @@ def gather_for(layer: Module, reason: str, arguments: Any) -> Any:
 
 
 def own_rows(x: Tensor, rows: Layout) -> NodeTensor:
-    """Of a whole tensor that is equal on all ranks."""
+    """This rank's rows of a whole tensor that is equal on all ranks."""
     return NodeTensor(collectives.shard(x, rows).clone() if rows.group.size > 1 else x, rows)
 
 
@@ -71,7 +71,7 @@ def _fingerprint(graph: Any) -> str:
 
 
 def finish(layer: Module, arguments: Any, run: Callable[[], Any], result: Any) -> Any:
-    """Finishes a call whose `result` came from `run`."""
+    """Divides a layer's whole `result`. `run` repeats the call, if the first one's differs."""
     name, group = type(layer).__name__, group_of(*_rows_in(arguments))
     if group.size > 1 and not vars(layer).get("_called"):
         # Lazy parameters have only now drawn their values, perhaps under different seeds.

@@ -131,12 +131,12 @@ class TPRGCNConv(TPLayer, RGCNConv, replaces=RGCNConv):
 
 
 def _in_default_dtype(x: Tensor) -> Tensor:
-    """PyG's sum over the relations begins with zeros of that type."""
+    """Promotes `x` as PyG does, whose sum over the relations starts from default-type zeros."""
     return x.to(torch.promote_types(x.dtype, torch.get_default_dtype()))
 
 
 def _times(x: Tensor, weight: Tensor) -> Tensor:
-    """Node ids stand for one-hot rows."""
+    """`x @ weight`, where an `x` of node ids stands for one-hot rows."""
     return linear(x, weight.t()) if x.is_floating_point() else F.embedding(x, weight)
 
 
@@ -175,7 +175,7 @@ class TPHeteroLinear(PrintsAsPyG, HeteroLinear):
         return row_wise(_by_type, [x, type_vec], self.weight, self.bias)
 
     def _has_valid(self, type_vec: Tensor) -> bool:
-        """Otherwise PyG's code decides what they mean."""
+        """Whether the types are in range, and sorted if promised. If not, PyG's code runs."""
         if not 0 <= int(type_vec.min()) <= int(type_vec.max()) < self.num_types:
             return False
         return not self.is_sorted or bool((type_vec[1:] >= type_vec[:-1]).all())

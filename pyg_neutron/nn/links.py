@@ -36,7 +36,7 @@ class TPLightGCN(LightGCN):
 
 
 def _is_usual(z: Tensor, edge_index: object) -> bool:
-    """PyG's code also takes such things as a pair of index tensors."""
+    """Whether `edge_dot` takes these. PyG's code takes more, such as a pair of index tensors."""
     if not isinstance(edge_index, Tensor) or edge_index.shape[:-1] != (2,):
         return False
     return z.dim() == 2 and z.is_floating_point() and edge_index.dtype in (torch.int32, torch.int64)

@@ -33,7 +33,7 @@ from .arguments import Arguments
 
 # Below this many elements in a tensor on edges, one process is fastest with PyG's own code.
 SMALL = 1 << 21
-# Up to this many, PyG's code gets a try after an error, which may be of deferred tensors alone.
+# Up to this many, PyG's code is tried after an error, which deferred tensors may have caused.
 AFFORDABLE = 1 << 27
 _OF_CODE = (AssertionError, AttributeError, IndexError, RuntimeError, TypeError, ValueError)
 _LINEAR = {aggr.SumAggregation: "sum", aggr.MeanAggregation: "mean"}
@@ -43,13 +43,14 @@ UNREAD = "_neutron_drops_alpha"  # On a layer whose running `forward` will not r
 
 
 class Passing:
-    """The layer holds it under the name of the method, in front of the class's own."""
+    """A callable that a layer holds as its `propagate` or `edge_updater`, hiding the method."""
 
     def __init__(self, layer: MessagePassing, name: str, inner: Callable[..., Any] | None) -> None:
         """`inner` is what the layer itself held under that name, as it does while it explains."""
         self.layer, self.name, self.inner = layer, name, inner
 
     def stock(self, *args: Any, **kwargs: Any) -> Any:
+        """Calls the method that this object hides."""
         if self.inner is not None:
             return self.inner(*args, **kwargs)
         return getattr(type(self.layer), self.name)(self.layer, *args, **kwargs)
@@ -122,7 +123,7 @@ class Passing:
         return self.stock(*args, **kwargs)
 
     def _on_whole(self, call: Arguments) -> Any:
-        """For a graph that is all here, or has next to no edges."""
+        """Runs the steps on whole tensors, for a small graph on one rank or under two edges."""
         values = call.collected(_STEPS[self.name], lambda x: gathered(x, self.name))
         return self._updated(call, call.divided(self._steps([values])))
 
@@ -142,7 +143,11 @@ class Passing:
             trace.is_over = True
 
     def _steps(self, boxed: list[dict[str, Any]], trace: Trace | None = None) -> Any:
-        """PyG's steps up to `update`. No reference to their arguments outlives them."""
+        """Runs `message` and `aggregate`, or else `edge_update`.
+
+        Their arguments come in a list that is emptied here, so the caller keeps no reference to
+        them.
+        """
         layer, values = self.layer, boxed.pop()
         pick = layer.inspector.collect_param_data
         if self.name == "edge_updater":

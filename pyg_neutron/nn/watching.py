@@ -50,6 +50,7 @@ def finished(layer: MessagePassing, arguments: Any, run: Callable[[], Any], resu
 
 
 def _is_private(x: object) -> bool:
+    """Whether `x` is a divided tensor on edges that must be gathered before the user sees it."""
     rows = divided_rows(x)
     return (
         isinstance(rows, NodeTensor)

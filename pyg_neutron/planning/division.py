@@ -28,6 +28,8 @@ MAX_MARKS = 1 << 28  # Ranks times nodes, up to which halos are counted rather t
 
 
 class Division(NamedTuple):
+    """The sizes of a graph's shards and halos, for one number of row groups."""
+
     sources: Sequence[float]  # For each rank, the rows that it holds.
     targets: Sequence[float]
     asked: Sequence[float]  # For each rank, how many of its sources other row groups fetch.
@@ -39,7 +41,7 @@ class Division(NamedTuple):
 def estimated(
     sources: int, targets: int, edges: int, size: int, row_groups: int, is_symmetric: bool
 ) -> Division:
-    """For a graph without locality."""
+    """The expected `Division` if each edge's source is drawn at random."""
     named = 1 - math.exp(-edges / row_groups / max(1, sources))
     halo = named * sources * (1 - 1 / row_groups)
     held = ([sources / size] * size, [targets / size] * size)
@@ -58,7 +60,7 @@ class Needs(NamedTuple):
 
     @classmethod
     def of_whole(cls, graph: Tensor, sources: Sequence[int], targets: Sequence[int]) -> Needs:
-        """If the ranks hold ranges of so many nodes."""
+        """Counts a whole graph. `sources` and `targets` are the lengths of the ranks' ranges."""
         marks = torch.zeros(len(targets), sum(sources), dtype=torch.bool)
         owner = torch.arange(len(targets)).repeat_interleave(torch.tensor(targets))
         edges, excess = torch.zeros(len(targets), dtype=torch.int64), 0
@@ -71,7 +73,7 @@ class Needs(NamedTuple):
 
     @classmethod
     def of_divided(cls, graph: DividedGraph) -> Needs:
-        """All ranks must call this."""
+        """Counts a graph that is divided already. All ranks must call this."""
         shard, group = graph.stored, graph.stored.group
         source, rows = shard.own_edges().source, shard.cut.sources
         slots = collectives.slots_of_ids(rows, shard.device)
@@ -92,7 +94,7 @@ class Needs(NamedTuple):
 
 
 class Divisions:
-    """Those of all the data's graphs. Halos are counted where the edges are at hand."""
+    """Gives the `Division` of a task's graph: counted if its edges are at hand, or estimated."""
 
     def __init__(self, work: Workload, data: Any, size: int, is_together: bool) -> None:
         """With `is_together`, all ranks are here, so edges that are divided can be counted."""

@@ -36,8 +36,8 @@ class Hardware:
     dense: float  # Floating-point operations of a matrix product.
     memory: float  # Bytes that row-wise operations read and write.
     exchange: float  # Bytes sent, while as many arrive.
-    sparse: float  # Of `sparse_bytes`.
-    attention: float  # Of `attention_bytes`.
+    sparse: float  # Bytes of a sparse product, as `sparse_bytes` counts them.
+    attention: float  # Bytes of attention, as `attention_bytes` counts them.
     allocation: float = math.inf  # Bytes of new memory touched for the first time.
     storage: float = 1e10  # Bytes read from files under a budget. It is never measured.
     latency: float = 3e-5  # Seconds for a small message.
@@ -73,7 +73,7 @@ def sparse_bytes(nodes: int, edges: float, width: float) -> float:
 
 
 def attention_bytes(nodes: int, edges: int, width: float, heads: float) -> float:
-    """The same for scoring, softmax and sum."""
+    """The bytes that attention touches for its scores, softmax and sum."""
     return (edges + nodes) * (48 + width + 24 * heads)
 
 

@@ -154,7 +154,7 @@ def size_text(size: float) -> str:
 
 
 def group_for(data: Any, group: ProcessGroup | None) -> Group:
-    """Divided data know their group."""
+    """The given group, or else that of the data's `NodeTensor`s, or else the default one."""
     values = (x for store in getattr(data, "stores", ()) for x in store.values())
     found = next((layout_of(x).group for x in values if isinstance(x, NodeTensor)), None)
     return found if found and group is None else Group.join(group)

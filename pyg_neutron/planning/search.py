@@ -141,10 +141,12 @@ def make_plan(
 
 
 class Choice(NamedTuple):
+    """A candidate plan, with its predicted cost."""
+
     placement: Placement | None
     seconds: float
     loads: tuple[Load, ...]
-    needs: int  # The smallest budget.
+    needs: int  # The smallest budget that it fits in.
     resident: int  # The same, without streaming.
     streams: bool = False
     grid: tuple[int, int] | None = None
@@ -185,7 +187,11 @@ class Choice(NamedTuple):
 def _with_streaming(
     choices: list[Choice], work: Workload, rates: Hardware, budget: int, carried: bool
 ) -> list[Choice]:
-    """`tensor` streams if the data does or if it must, and another only if none fits in memory."""
+    """Turns choices into their streaming forms, where the budget calls for it.
+
+    `tensor` streams if the data has a budget already, or if it does not fit in memory. Other
+    strategies stream only if they were asked for, and none of their choices fits.
+    """
     first = choices[0]
     if first.placement is None and first.grid is None:
         must = carried or not work.steps or first.needs > budget
@@ -197,7 +203,7 @@ def _with_streaming(
 
 
 def _row_groups(strategy: str, size: int, options: dict[str, Any], grid: Any) -> list[int]:
-    """The numbers of shards that the arguments allow. One is `tensor`, and is left out."""
+    """The numbers of row groups that the arguments allow, apart from 1, which is `tensor`."""
     fitting = [count for count in range(size, 0, -1) if size % count == 0]
     if grid is None and strategy == "grid":
         return fitting[1:-1] or fitting[:-1]
@@ -246,7 +252,10 @@ def _check(model: Any, data: Any, strategy: str, size: Any, options: dict[str, A
 def _placements(
     strategy: str, size: int, options: dict[str, Any], scheduled: int
 ) -> Iterator[Placement | None]:
-    """Those that the arguments allow, the splits nearest to the scheduling model's first."""
+    """The placements that the arguments allow, those nearest to `scheduled` T ranks first.
+
+    `None` stands for `tensor`.
+    """
     if strategy in ("rows", "grid"):  # With one row group, they are `tensor`.
         strategy = "tensor"
     splits = sorted(range(1, max(2, size)), key=lambda count: abs(count - scheduled))

@@ -20,7 +20,7 @@ RECOMPUTED = 1.5  # T tasks run again in backward, and the last also for the los
 
 
 def least_room(work: Workload, holders: int) -> int:
-    """The bytes that a rank must hold in memory, if so many have rows. It errs on the high side."""
+    """An upper estimate of the bytes that a rank keeps in memory, if `holders` ranks have rows."""
     attends = any(step.sparse and step.sparse.heads for step in work.streamed)
     fixed = (NODE_BYTES + COLUMN_BYTES + 4 * TILES * attends) * work.nodes + work.labels / holders
     if work.result:
@@ -46,7 +46,7 @@ def streamed_loads(
     grid: tuple[int, int] | None,
     budget: int,
 ) -> tuple[Load, ...]:
-    """Every activation between T and P counts as spilled. Reading overlaps with nothing."""
+    """Each rank's load, assuming that all activations spill and that no read overlaps work."""
     holders = placement.transformers if placement else range(size)
     workers = placement.propagators if placement else range(size)
     row_groups = grid[0] if grid else 1

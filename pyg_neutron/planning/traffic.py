@@ -23,7 +23,7 @@ class Traffic(NamedTuple):
 
 
 class Tiles(NamedTuple):
-    """One side of a P task. Each list has a number for each rank."""
+    """The sources or the targets of a P task. Each list has a number for each rank."""
 
     held: Sequence[float]  # Its own rows.
     blocks: Sequence[int | None]  # Its block of columns.
@@ -95,7 +95,7 @@ def shares_heads(task: Sparse, workers: range, placement: Placement | None) -> b
 def traffic_of(
     task: Sparse, size: int, placement: Placement | None, division: Division | None, on_cpu: bool
 ) -> Traffic:
-    """Of the pass that `task` stands for."""
+    """What each rank sends in one pass of a P task, which is forward or backward."""
     holders = placement.holders if placement else range(size)
     workers = workers_of(task, size, placement)
     before, after = (task.place.before, task.place.after) if task.place else (holders, holders)

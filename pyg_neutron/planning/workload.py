@@ -43,7 +43,7 @@ class Workload:
     nodes: int = 0
     edges: int = 0
     steps: list[Record] = field(default_factory=list)
-    placed: Callable[[Placement], list[Record]] | None = None  # If a pipeline makes them differ.
+    placed: Callable[[Placement], list[Record]] | None = None  # The steps as a pipeline.
     streamed: list[Record] = field(default_factory=list)  # The steps under a budget.
     forward: int = 0  # How many of those come before backward.
     result: int = 0  # The result's bytes, if a budget can stream all activations.
@@ -60,7 +60,7 @@ class Workload:
 
 
 def from_sizes(sizes: Mapping[str, int]) -> Data:
-    """Stands for a stored, undirected graph with float32 features and a label for each node."""
+    """Meta tensors that stand for a saved, undirected graph with float32 features and labels."""
     if set(sizes) != set(SIZES) or not all(isinstance(n, int) and n > 0 for n in sizes.values()):
         raise ValueError(f"Sizes are positive integers named {', '.join(SIZES)} (got {sizes})")
     nodes, edges, features = (sizes[name] for name in SIZES)
@@ -254,7 +254,7 @@ def _with_pyg(layer: TPLayer, reason: str, *arguments: Any) -> Any:
 
 
 def _initializes(hook: Any) -> bool:
-    """Lazy modules and parametrisations need theirs."""
+    """Whether a hook is torch's or PyG's, as those of lazy modules and parametrisations are."""
     return getattr(hook, "__module__", "").startswith(("torch.nn.", "torch_geometric.nn."))
 
 
@@ -271,7 +271,7 @@ def _meta_tensor(x: Any, recorder: Recorder) -> Any:
 
 
 def _forward(model: Module, data: Any) -> Any:
-    """Arguments come from the data by name, and otherwise are the features and the graph."""
+    """Calls the model with attributes of the data by name, or else with features and graph."""
     suffix, arguments = "_dict" * isinstance(data, HeteroData), {}
     graph = "edge_index" if any("edge_index" in store for store in data.stores) else "adj_t"
     forward = type(model).forward.__get__(model)

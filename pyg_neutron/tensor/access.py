@@ -60,14 +60,14 @@ def placement_of(*tensors: Any) -> Placement | None:
 
 
 def layout_like(group: Group, count: int, *tensors: Any) -> Layout:
-    """That of the first `NodeTensor` with `count` rows, or else an even one."""
+    """The layout of the first `NodeTensor` with `count` rows, or else an even one."""
     layouts = [x._rows for x in tensors if isinstance(x, NodeTensor)]
     fitting = next((rows for rows in layouts if rows.total == count), None)
     return fitting or (layouts[0].rows(count) if layouts else Layout.even(group, count))
 
 
 def in_ranges(x: Any) -> Any:
-    """With a range of rows on each rank, for code that takes the ranks' rows in turn."""
+    """`x` with a contiguous range of rows on each rank, which a partition does not give."""
     if not isinstance(x, NodeTensor) or x._rows.positions is None:
         return x
     return moved(x, x._rows.rows(len(x)))

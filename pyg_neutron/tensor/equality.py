@@ -76,9 +76,9 @@ def _known_in(group: Group) -> _Known:
 def equal_on_all_ranks(
     name: str, tensors: Sequence[Tensor], group: Group, uses: bool = True
 ) -> bool:
-    """Whether plain tensors may enter work on divided rows, which takes them to be equal.
+    """Whether plain tensors are equal on all ranks, as they must be to meet divided rows.
 
-    A layer that looks at all its parameters before it `uses` them says so.
+    Pass `uses=False` to check parameters ahead of their use, so that the use begins no new pass.
     """
     if group.size == 1 or not tensors:
         return True

@@ -37,7 +37,10 @@ def _watch(metric_class: type) -> None:
 
 
 def _sync(metric: Any, gather: Callable[..., list[Tensor]], join: Callable[[Any], None]) -> None:
-    """`join` combines each state with what its argument, such as `gather`, gets from the ranks."""
+    """Replaces a metric's sync, and keeps one rank's state if all ranks have read all rows.
+
+    `join` is torchmetrics' own sync. It takes the function that collects a state, such as `gather`.
+    """
     own, alike = metric.metric_state, list[bool]()
     join(partial(_compared, gather, alike))
     is_repeated = bool(alike) and all(alike)

@@ -94,7 +94,7 @@ class NodeTensor(DividedTensor):
 
     @property
     def _history(self) -> int:
-        """Equal on ranks that computed the same thing."""
+        """A hash that is equal on ranks that computed this tensor in the same way."""
         return self._origin ^ self._edits[0]
 
     def _like(
@@ -121,7 +121,7 @@ class NodeTensor(DividedTensor):
 
     @property
     def _local(self) -> Tensor:
-        """The stored rows, with all that autograd knows of this tensor."""
+        """The stored rows, after their autograd graph has caught up with the outer object's."""
         with _compat.DisableTorchFunctionSubclass():
             node = self.grad_fn
         if node is not self._node and node is not None:

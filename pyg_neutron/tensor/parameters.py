@@ -190,7 +190,10 @@ def replicate_all(tensors: Sequence[Tensor], group: Group) -> list[Tensor]:
 
 
 class _Member:
-    """Rides on a module, so that a copy of the module is looked after as well."""
+    """Enrols a module's parameters with its `Replicas`.
+
+    The module holds it as an attribute, so a copied or unpickled module enrols again.
+    """
 
     def __init__(
         self,
@@ -245,11 +248,12 @@ def _refuse_divided(model: Module, ignored: set[str]) -> None:
 
 
 def _is_whole(parameter: Tensor | None) -> bool:
-    """False for a `NodeTensor`, whose rows and gradients are divided among the ranks."""
+    """Whether this is a plain `Parameter`, and not a `NodeTensor`, whose rows are divided."""
     return issubclass(type(parameter), Parameter)
 
 
 def _kind(grad: Tensor | None) -> int:
+    """0 for no gradient, 1 for a sparse one and 2 for a dense one. The ranks take the maximum."""
     return 0 if grad is None else 1 if grad.is_sparse else 2
 
 
@@ -290,7 +294,7 @@ def _behind(tensors: Sequence[Tensor]) -> list[Tensor]:
 
 
 def advise_on_tables(layer: Module, features: Sequence[Tensor]) -> None:
-    """For a layer on plain tensors. It looks once at where they come from."""
+    """Warns if a layer's plain features come from a large table, which `NodeEmbedding` divides."""
     replicas = _replicas_of(layer)
     if replicas is None or replicas.group.size == 1 or "_saw_plain" in vars(layer):
         return

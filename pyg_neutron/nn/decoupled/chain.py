@@ -48,7 +48,7 @@ def _names(text: str) -> list[str]:
 
 
 def _described(header: str, modules: Any) -> list[tuple[str, Any, int | None]]:
-    """The arguments of `torch_geometric.nn.Sequential`, with the names that it gives."""
+    """The name, module and arity of each entry, from the arguments of PyG's `Sequential`."""
     current, *graph = _names(header.split("->")[0])
     if len(graph) not in (1, 2):
         raise ValueError(

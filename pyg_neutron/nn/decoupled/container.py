@@ -1,4 +1,4 @@
-"""The container."""
+"""`DecoupledSequential`, which hands the steps of all its modules to one executor."""
 
 from __future__ import annotations
 
@@ -121,7 +121,11 @@ class DecoupledSequential(Module):
     def _levels(
         self, x: Tensor, graph: Adj, weight: Tensor | None, last: int | None
     ) -> dict[int, int]:
-        """On a receptive field, the level of each of the last modules that can be pruned."""
+        """On a receptive field, the level of each of the last modules that can be pruned.
+
+        A module's *level* is the number of hops that may follow it. Only nodes within so many hops
+        of the chosen ones need its result.
+        """
         if (field := field_of(graph)) is None:
             return {}
         levels: dict[int, int] = {}
@@ -164,7 +168,7 @@ def _lowers(module: Module, x: object, graph: tuple[Any, ...]) -> bool:
 
 
 def _hops(module: Module) -> int:
-    """Of a module that takes the graph. Another layer than ours may take more."""
+    """How often a module that takes the graph propagates. For other layers than ours, a guess."""
     return module._hops if isinstance(module, TPLayer) else int(isinstance(module, MessagePassing))
 
 

@@ -45,7 +45,7 @@ def along_any_axis(call: Call) -> Any:
 
 
 def _run(call: Call, found: axes.RowWise, lead: Tensor) -> Any:
-    """`lead` is the operand whose rows stay where they are."""
+    """Runs a row-wise call on the stored rows. Other operands follow the layout of `lead`."""
     if call.name == "detach_":
         return NotImplemented
     if call.in_place and divided_axis(call.input) != found.axes.get(id(call.input), -1):
@@ -70,7 +70,7 @@ def _run(call: Call, found: axes.RowWise, lead: Tensor) -> Any:
         for x, local in zip(tensors, localized[0].args, strict=True)
     }
     history = call.mapped(divided_rows).history()
-    has_ids = any(x.dtype in _IDS for x in by_rows)  # These may be bad.
+    has_ids = any(x.dtype in _IDS for x in by_rows)  # One rank may meet an id out of range.
     with Agreement(rows.group, call.name, defer=True) if has_ids else nullcontext():
         local, result = call.mapped(lambda x: own.get(id(x), x)), None
         on_rows = [own[at] for at in found.axes if at in own]
@@ -112,7 +112,7 @@ def _leaves_first_axis(call: Call, found: axes.RowWise, lead: Tensor) -> bool:
 
 
 def with_rows_first(x: Tensor, axis: int | None, name: str) -> Tensor:
-    """With the rows first, if it has them."""
+    """`x` with `axis` moved to the front. It is gathered unless the ranks divide that axis."""
     if axis is not None and divided_axis(x) == axis:
         return rows_first(x, axis)
     if isinstance(x, NodeView) or axis is not None:
@@ -130,6 +130,7 @@ def _summed(call: Call, own: Tensor, operands: list[Tensor], rows: Layout) -> Te
 
 
 def outline_of(x: Tensor) -> Tensor:
+    """A meta tensor with the shape and the strides of the whole `x`."""
     return x.outline if isinstance(x, NodeView) else whole_meta(x)
 
 

@@ -51,7 +51,7 @@ class _Copy:
     def __init__(
         self, source: NodeTensor, name: str, detach: bool, like: Tensor | None = None
     ) -> None:
-        """If the copy is to lie in memory `like` another tensor, it is one even on one rank."""
+        """With `like`, the copy takes that tensor's strides, so it is made even on one rank."""
         self.is_separate = source._rows.group.size > 1 or like is not None
         self.source, self.name, self.rows = source, name, source._rows
         self.tracked = torch.is_grad_enabled() and not detach
@@ -137,7 +137,7 @@ class GatheredView(Tensor):
 
 
 def gathered_view(x: NodeView, name: str) -> Tensor:
-    """With the strides that the whole tensor would have, so that it takes the same views."""
+    """Gathers a `NodeView` with the whole tensor's strides, so that `view` acts as on that."""
     copy = _Copy(x.rows, name, detach=False, like=x.outline.movedim(x.axis, 0))
     view = copy.whole.movedim(0, x.axis).as_subclass(GatheredView)
     view._copy = copy

@@ -113,7 +113,7 @@ def _getitem(call: Call) -> Any:
 
 
 def _skips_among_positions(x: NodeTensor, index: Any) -> bool:
-    """Such a slice is no view of the stored rows."""
+    """Whether this is a slice with a step of partitioned rows, which no view can express."""
     return (
         x._rows.positions is not None and isinstance(index, slice) and index.step not in (None, 1)
     )
@@ -178,7 +178,7 @@ def _selection(x: NodeTensor, index: Any) -> tuple[Any, Layout] | None:
 
 
 def _among_positions(index: Any, rows: Layout, positions: RowIds) -> tuple[Any, Layout]:
-    """`_selection`, where this rank's rows are no range. The last one is kept."""
+    """`_selection`, for a layout with `positions`. The layout caches the last result."""
     name = str(index) if isinstance(index, slice) else readings.fingerprints([index])[0]
     if (last := positions.derived.get("selection")) is not None and last[0] == name:
         return last[1]

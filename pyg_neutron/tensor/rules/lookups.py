@@ -21,7 +21,7 @@ from .gathering import note_gather, whole_of
 
 
 def stays_divided(x: NodeTensor, index: Tensor, name: str) -> bool:
-    """All ranks must ask together."""
+    """Whether `x[index]` is to be a `NodeTensor`. All ranks must call this together."""
     rows = x._rows
     if isinstance(index, NodeTensor):
         return index._rows.group is rows.group and (
@@ -88,7 +88,7 @@ def fetch(x: NodeTensor, index: Tensor, name: str, lowest: int) -> tuple[Tensor,
 
 
 def checked_ids(rows: Layout, index: Tensor, lowest: int) -> Tensor:
-    """As int64, with negative ones counted from the end."""
+    """The ids as int64, with negative ones counted from the end. A bad id is an `IndexError`."""
     low, high = map(int, index.aminmax()) if index.numel() else (0, -1)
     if low < lowest or high >= rows.total:
         bad = low if low < lowest else high
@@ -102,7 +102,7 @@ def in_slots(rows: Layout, ids: Tensor) -> Tensor:
 
 
 def named_rows(x: NodeTensor, index: Tensor, name: str, lowest: int) -> tuple[Tensor, Tensor]:
-    """As `fetch`, for work that stays divided."""
+    """`fetch` without the scaling of gradients, for a result that stays divided."""
     rows = x._rows
     with Agreement(rows.group, name, defer=True) as agreement:  # Until the ranks swap their counts.
         agreement.require(x._facts())

@@ -38,7 +38,7 @@ def pointwise(call: Call) -> Any:
 
 
 def pointwise_into(call: Call) -> Any:
-    """With `out=`."""
+    """The rule for a pointwise operation with `out=`."""
     out, operands = call.kwargs["out"], call.tensors()
     fits = (
         isinstance(out, NodeTensor)

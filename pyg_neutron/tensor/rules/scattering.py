@@ -21,7 +21,10 @@ from .lookups import checked_ids, in_slots
 
 @rule("new_zeros new_ones new_full new_empty")
 def _new(call: Call) -> Any:
-    """From a tensor on edges, one with a row for each of those, or of their nodes, is divided."""
+    """`x.new_zeros(size)` and its kin.
+
+    If `x` is on divided edges, a result with a row for each edge or for each node is divided too.
+    """
     x = call.input
     if not isinstance(x, NodeTensor):
         return NotImplemented

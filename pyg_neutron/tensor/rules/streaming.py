@@ -23,7 +23,10 @@ def row_bytes(x: Tensor) -> int:
 
 
 def is_large(x: Tensor, rows: Layout) -> bool:
-    """Whether such rows should stay out of memory. All ranks decide alike."""
+    """Whether a tensor with this layout and the width of `x` should stay out of memory.
+
+    All ranks decide alike.
+    """
     return rows.budget is not None and rows.budget.is_large(max(rows.counts) * row_bytes(x))
 
 
@@ -34,9 +37,10 @@ def must_stream(on_rows: Sequence[Tensor], rows: Layout) -> bool:
 def by_blocks(
     run: Callable[[Call, int], Any], call: Call, on_rows: Sequence[Tensor], rows: Layout
 ) -> Any:
-    """`run(call, count)` on the stored rows, or `None` unless it makes new tensors with such rows.
+    """Runs `run(call, count)` on blocks of the stored rows.
 
-    A large result is computed whenever it is read.
+    It returns `None` unless the call makes new tensors with a row for each row of its input. A
+    large result is not stored, but computed whenever it is read.
     """
     weights = [x for x in call.tensors() if not any(x is other for other in on_rows)]
     slots = [torch.empty(0) for _ in (*on_rows, *weights)]

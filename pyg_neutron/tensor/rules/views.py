@@ -22,7 +22,7 @@ _ON_ELEMENTS = set(functions_named("dropout rand_like randn_like"))
 
 
 def with_views(call: Call) -> Any:
-    """For a call with a `NodeView` among its operands."""
+    """Tries each rule in turn, and gathers the views if none applies."""
     x, rule = call.input, RULES.get(call.func)
     if isinstance(x, NodeView) and rule in (identity.of_stored_rows, identity.strides):
         return call.func(
@@ -113,7 +113,7 @@ def _indexed(call: Call) -> Any:
 
 
 def _of_autograd(call: Call) -> Any:
-    """What concerns the tensor's place in autograd's graph, which a gathered copy has not."""
+    """Gradients, hooks and flags, which must reach the view's rows and not a gathered copy."""
     x = call.input
     if call.func is torch.autograd.grad:
         inputs = call.args[1]

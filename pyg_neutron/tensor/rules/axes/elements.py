@@ -70,6 +70,8 @@ def _convert(call: Call, x: Tensor, axis: int) -> RowWise | None:
 
 
 def _along(names: str, position: int, default: int | None = None, keys: str = "dim axis") -> None:
+    """Registers operations along the axes that their argument at `position` names."""
+
     @analyses(names)
     def analysis(call: Call, x: Tensor, axis: int) -> RowWise | None:
         if call.name in ("max", "min") and isinstance(call.get(1, "other"), Tensor):
@@ -150,6 +152,7 @@ def _pairwise(call: Call, x: Tensor, axis: int) -> RowWise | None:
 
 
 def _before(call: Call, x: Tensor, axis: int, inner: int) -> RowWise | None:
+    """For a map of the last `inner` axes, which is row-wise if the rows lie before those."""
     return spanning(call, [(call.input, axis)], axis) if axis < x.dim() - inner else None
 
 

@@ -35,7 +35,7 @@ def _to_shape(
 
 @analyses("view reshape view_as reshape_as flatten unflatten squeeze unsqueeze")
 def _reshape(call: Call, x: Tensor, axis: int) -> RowWise | None:
-    """The rows must keep an axis to themselves, with the same elements before it."""
+    """It is row-wise if the rows keep an axis to themselves, with as many elements before it."""
     if call.in_place or x is not call.input or x.numel() == 0:
         return None
     result, before = call.mapped(_meta).run(), math.prod(x.shape[:axis])

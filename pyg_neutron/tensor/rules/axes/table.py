@@ -19,7 +19,7 @@ class RowWise(NamedTuple):
     """How a call runs on some of the rows."""
 
     axes: dict[int, int]  # By their ids, the operands that have the rows, and along which axis.
-    # That of a result with so many axes. `None` if the result is a sum over the rows.
+    # From a result's number of axes, the axis of its rows. `None` if it is a sum over the rows.
     result_axis: Callable[[int], int] | None
     run: Callable[[Call, int], Any] = _unchanged  # Runs it on operands with so many rows.
 
@@ -34,7 +34,7 @@ ANALYSES: dict[Any, Analysis] = {}
 
 
 def analyse(call: Call, x: Tensor, axis: int) -> RowWise | None:
-    """For a call whose operand `x` has rows along `axis`. `None` if it may mix them."""
+    """How a call whose operand `x` has rows along `axis` runs on some, or `None` if it cannot."""
     analysis = ANALYSES.get(call.func)
     if analysis is None or call.kwargs.get("out") is not None:
         return None
@@ -45,6 +45,8 @@ def analyse(call: Call, x: Tensor, axis: int) -> RowWise | None:
 
 
 def analyses(names: str) -> Callable[[Analysis], Analysis]:
+    """Registers an analysis for the torch functions and methods of these names."""
+
     def register(analysis: Analysis) -> Analysis:
         ANALYSES.update(dict.fromkeys(functions_named(names), analysis))
         return analysis
@@ -58,7 +60,10 @@ def spanning(
     result_axis: int | Callable[[int], int] | None,
     run: Callable[[Call, int], Any] = _unchanged,
 ) -> RowWise | None:
-    """`operands` has an entry for each use by rows. A tensor with another use too cannot be cut."""
+    """The `RowWise` of a call, from each use of an operand by rows and its axis.
+
+    It is `None` if such a tensor has another use in the call too, since it then cannot be cut.
+    """
     axes = {id(x): axis for x, axis in operands}
     uses = sum(id(value) in axes for value in leaves((call.args, call.kwargs)))
     if uses != len(operands) or any(axes[id(x)] != axis for x, axis in operands):
@@ -81,7 +86,10 @@ def named_axes(dims: Any, ndim: int) -> list[int] | None:
 
 
 def broadcast_rows(operands: Sequence[Tensor], x: Tensor, axis: int) -> list[tuple[Tensor, int]]:
-    """The operands that have the rows, or none if the rows of `x` are a single one that repeats."""
+    """The operands that broadcasting aligns with the rows of `x`, each with its axis.
+
+    The list is empty if `x` itself has one row there, which is broadcast to more.
+    """
     back, count = x.dim() - axis, x.size(axis)
     reaching = [other for other in operands if other.dim() >= back]
     if any(other.size(-back) not in (1, count) for other in reaching):
