@@ -13,7 +13,7 @@ from torch_geometric.data import Data, HeteroData
 
 from .. import _compat
 from ..distributed import Group, Layout
-from ..distributed.agreement import hash_of
+from ..distributed.agreement import Agreement, hash_of
 from ..distributed.layout import RowIds
 from ..engine.divided import DividedGraph
 from ..engine.placed import unplaced
@@ -22,8 +22,9 @@ from ..graph import Graph
 from ..graph.stored import StoredTopology, edge_blocks
 from ..kernels.digest import digest
 from ..kernels.matrix import balanced_bounds
-from ..tensor import NodeTensor, layout_of
+from ..tensor import NodeTensor, history_of, layout_of, local_of
 from .attributes import attributes, describe, is_on_edges, name_of, usable_graphs
+from .budgeting import budget_of, laid_out_in_files
 from .partitions import Partition, owners_of
 from .transfer import laid_out
 
@@ -31,13 +32,16 @@ NodeType = str | None
 
 
 def balanced_counts(costs: Tensor, size: int) -> tuple[int, ...]:
-    """Ranges of nodes with about the same sum of `costs`."""
+    """The lengths of `size` ranges of nodes that have about the same sum of `costs`."""
     bounds = balanced_bounds(torch.cat([costs.new_zeros(1), costs.cumsum(0)]), size)
     return tuple(torch.tensor(bounds).diff().tolist())
 
 
 def counts_by_edges(data: Data | HeteroData, size: int) -> dict[NodeType, tuple[int, ...]]:
-    """For each node type, ranges with about as many edges into them. A node counts as one more."""
+    """For each node type, the lengths of `size` ranges with about equally many incoming edges.
+
+    Each node counts as one more edge.
+    """
     costs = {
         _compat.type_of(store): torch.ones(store.num_nodes or 0, dtype=torch.int64)
         for store in data.node_stores
@@ -73,6 +77,36 @@ def is_receptive_field(data: Any) -> bool:
     return any(graph._topology.outside is not None for graph in graphs)
 
 
+def check_division(
+    agreement: Agreement, divide_edges: bool, partition: Partition | None, budget: object
+) -> None:
+    """Refuses a `partition` that the other arguments rule out."""
+    agreement.require({"'divide_edges'": divide_edges, "'partition'": type(partition).__name__})
+    if partition is not None and not divide_edges:
+        raise ValueError("'partition' needs divide_edges=True")
+    if partition is not None and budget is not None:
+        raise ValueError(
+            "A 'partition' cannot stream under a memory_budget, where each rank has a range of the "
+            "nodes. Leave out one of the two"
+        )
+
+
+def with_divided_edges(data: Any, group: Group, partition: Partition | None, originals: Any) -> Any:
+    """Carries out `divide_edges=True`, on data whose nodes are divided already."""
+    if budget_of(data) is not None:
+        return laid_out_in_files(data, None, group.size)
+    if group.size > 1:
+        return divide(data, group, group.size, partition, originals, divides_attributes=True)
+    if partition is not None:  # One rank keeps everything, but bad input is still an error.
+        owners_of(data, partition, group)
+    for store in data.stores:
+        for key, x in list(store.items()):
+            if isinstance(x, NodeTensor):
+                rows = replace(layout_of(x), divides_indexing=True)
+                store[key] = NodeTensor(local_of(x), rows, history_of(x))
+    return data
+
+
 def divide(
     data: Any,
     group: Group,
@@ -81,7 +115,7 @@ def divide(
     originals: Mapping[Any, Any] | None = None,
     divides_attributes: bool = False,
 ) -> Any:
-    """A `FeatureSlicedData` like `data` whose graphs are cut into so many shards.
+    """A copy of a `FeatureSlicedData` whose graphs are cut into `row_groups` shards.
 
     `originals` are its attributes before they were divided, if every rank has those. Data whose
     edges are divided already keeps its nodes where they are, unless there is a `partition`.
@@ -123,7 +157,7 @@ def divide(
 
 
 def divide_attributes(store: Any) -> None:
-    """Those with a row for each edge follow their edges. One that learns stays whole."""
+    """Divides the edge attributes as the edges are. One that needs a gradient stays whole."""
     graph, rows = store.edge_index, None
     for key, x in list(store.items()):
         is_constant = isinstance(x, Tensor) and x.layout == torch.strided and not x.requires_grad

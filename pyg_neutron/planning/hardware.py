@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..distributed import ALONE, Group
+from ..distributed import Group
 from ..distributed.agreement import Agreement
 from ..distributed.routes import by_columns
 from ..engine import propagate
@@ -36,8 +36,8 @@ class Hardware:
     dense: float  # Floating-point operations of a matrix product.
     memory: float  # Bytes that row-wise operations read and write.
     exchange: float  # Bytes sent, while as many arrive.
-    sparse: float  # Of `sparse_bytes`.
-    attention: float  # Of `attention_bytes`.
+    sparse: float  # Bytes of a sparse product, as `sparse_bytes` counts them.
+    attention: float  # Bytes of attention, as `attention_bytes` counts them.
     allocation: float = math.inf  # Bytes of new memory touched for the first time.
     storage: float = 1e10  # Bytes read from files under a budget. It is never measured.
     latency: float = 3e-5  # Seconds for a small message.
@@ -73,13 +73,13 @@ def sparse_bytes(nodes: int, edges: float, width: float) -> float:
 
 
 def attention_bytes(nodes: int, edges: int, width: float, heads: float) -> float:
-    """The same for scoring, softmax and sum."""
+    """The bytes that attention touches for its scores, softmax and sum."""
     return (edges + nodes) * (48 + width + 24 * heads)
 
 
 def probe(
-    group: Group | None = None,
-    device: torch.device | str = "cpu",
+    group: Group,
+    device: torch.device | str,
     nodes: int | None = None,
     edges: int | None = None,
     budget: int | None = None,
@@ -89,7 +89,7 @@ def probe(
     All ranks get the slowest rank's rates. A graph's `nodes` and `edges` make the probe resemble
     it. One rank has no exchange to time, and assumes a sixteenth of its `memory` rate.
     """
-    group, device = group or ALONE, torch.device(device)
+    device = torch.device(device)
     kind = "cpu" if device.type == "cpu" else "cuda"
     degree = 16 if nodes is None or edges is None else min(64, max(1, edges // max(1, nodes)))
     count = max(256, min(nodes or NODES[kind], NODES[kind], EDGES[kind] // min(degree, 32)))
