@@ -124,7 +124,7 @@ def backward_hooks(module: Module) -> Sequence[dict[int, Any]]:
 
 
 def has_global_backward_hooks() -> bool:
-    return bool(_modules._global_backward_hooks)
+    return bool(_modules._global_backward_hooks or _modules._global_backward_pre_hooks)
 
 
 def has_forward_hooks(module: Module) -> bool:

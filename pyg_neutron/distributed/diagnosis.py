@@ -23,7 +23,7 @@ ADVICE = (
 _BLOCKING = re.compile(
     r"barrier|broadcast|(all_)?(reduce|gather)|scatter|recv|send|destroy_process_group"
 )
-_OURS = "data|distributed|engine|io|nn|planning|tensor"
+_OURS = "data|distributed|engine|graph|io|kernels|nn|ops|planning|storage|tensor"
 _LIBRARIES = re.compile(rf"[/\\](torch|torch_geometric|pyg_neutron[/\\]({_OURS}))\b")
 
 

@@ -107,9 +107,8 @@ class Blocks:
             own = segment if is_cast else segment.for_blocks(is_repeated)
             return lambda blocks, row, weights: own.run(blocks, first_row + row, weights)
 
-        plan = Blockwise(
-            "recompute=True", run(False), run(True), self.size(inputs), self.budget, self.reduces
-        )
+        name = "recompute=True" if self.budget is None else "A chain under a memory_budget"
+        plan = Blockwise(name, run(False), run(True), self.size(inputs), self.budget, self.reduces)
         if spills is not None:
             plan = replace(plan, spills=lambda at, width: spills(segment.outputs[at], width))
         return replace(plan, deferred=self.deferred)(inputs, weights)

@@ -154,7 +154,8 @@ class Operator:
             if scale is not None:
                 values = values * scale[ids]
                 diagonal = None if diagonal is None else diagonal * scale[: len(diagonal)]
-        return Operator(self.topology, self.end, self.dtype, values, diagonal=diagonal)
+        unscaled = Operator(self.topology, self.end, self.dtype, values, diagonal=diagonal)
+        return unscaled.using(self.cusparse)
 
     def edge_list(self) -> tuple[Tensor, Tensor]:
         """The same map as PyG lists it: an `edge_index` with any added loops last, and weights."""

@@ -66,7 +66,7 @@ class StoredTopology(Topology):
 
     def to(self, device: torch.device) -> Topology:
         device = torch.empty(0, device=device).device
-        moved = StoredTopology(self.files, self.budget, device)
+        moved = type(self)(self.files, self.budget, device)
         moved.outside = self.outside
         return moved
 
