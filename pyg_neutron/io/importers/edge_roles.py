@@ -187,6 +187,7 @@ class EdgeColumns(Columns):
             is_between = min(self.ends) < at < max(self.ends)
             is_text, name = self.table.kinds[at] == "text", self.name(at)
             is_triple = is_between and is_text and len(self.table.sample) == 3
+            is_triple &= len(name) < 2 or names.plain(name) in ("type", "label")
             is_named = names.names_relation(name) and (is_text or is_between)
             if (is_named or is_triple) and at not in self.asked:
                 self.roles["relation"] = [at]
