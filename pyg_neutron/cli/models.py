@@ -44,7 +44,7 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     add("--model", type=str.lower, choices=list(LAYERS), default="gcn", help="default: gcn")
     add("--layers", type=number(int, 1, 1000), default=2, help="default: 2")
     add("--hidden", type=number(int, 1, 65536), default=64, help="width (default: 64)")
-    add("--heads", type=number(int, 1, 1024), default=4, help="of hidden GAT layers (default: 4)")
+    add("--heads", type=number(int, 1, 1024), default=4, help="that share --hidden (default: 4)")
     add("--dropout", type=number(float, 0, 1), default=0.5, help="between layers (default: 0.5)")
     add("--decoupled", action="store_true", help="transform, then propagate: another model")
 

@@ -49,7 +49,7 @@ def add_output_arguments(group: Any, about: str = ".csv or .parquet") -> None:
     add = group.add_argument
     add("--predictions", type=Path, metavar="FILE", help=about)
     add("--probabilities", action="store_true", help="add each class's to the predictions")
-    add("--embeddings", type=Path, metavar="FILE", help="the last hidden layer, likewise")
+    add("--embeddings", type=Path, metavar="FILE", help="the last hidden layer before its ReLU")
 
 
 def outputs_of(args: argparse.Namespace) -> list[Path]:

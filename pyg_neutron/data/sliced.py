@@ -60,7 +60,12 @@ class _Stored:
     def write_table(self, path: str | os.PathLike[str], **columns: Tensor) -> None:
         """Writes per-node tensors to a `.csv` or `.parquet` file, under the nodes' own ids.
 
-        Every rank must call this, and rank 0 writes.
+        Every rank must call this, and rank 0 writes. The file appears whole or not at all.
+
+        Args:
+            path: The file. A graph with node types takes one of those after it.
+            **columns: Tensors, arrays or lists of texts. A `[N, C]` tensor `score` gives
+                `score_0`, `score_1` and so on.
         """
         from ..io.export import write_table
 

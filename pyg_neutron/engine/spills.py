@@ -2,6 +2,9 @@
 
 Only what lies between a T task and a P task is ever whole. It stays in memory while the budget
 has room for it and for the gradients that are still to come.
+
+A T task computes its activations again from its own spilled input. Starting from the first T
+rank's, as NeutronTask's Algorithm 2 does, would repeat every P task before it.
 """
 
 from __future__ import annotations

@@ -1,6 +1,7 @@
 """Runs a message's work on edges, fused or by blocks, and again in backward.
 
 Only the inputs and a fused kernel's reductions are saved, so nothing with a row for each edge is.
+Backward replays the expressions and not the layer's code, so statistics are updated once.
 """
 
 from __future__ import annotations

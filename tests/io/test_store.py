@@ -3,7 +3,7 @@
 import errno
 import os
 import pickle
-import re
+import runpy
 import signal
 from pathlib import Path
 from unittest import mock
@@ -211,10 +211,9 @@ def test_version_1_still_opens():
         assert_same_data(load(FIXTURE, memory_budget=budget), fixture_data())
 
 
-def test_the_manual_says_how_to_write_the_format(tmp_path, monkeypatch):
-    page = (Path(__file__).parents[2] / "docs" / "formats.md").read_text()
+def test_an_example_writes_the_format_without_the_package(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    exec(re.search(r"```python\n(.*?)```", page, re.S)[1], {})
+    runpy.run_path(str(Path(__file__).parents[2] / "examples" / "write_graph.py"))
     data = load("triangle")
     assert_same(data.edge_index, torch.tensor([[2, 0, 1], [0, 1, 2]]))
     assert_same(pn.propagate(data.x, data.edge_index), torch.eye(3)[[2, 0, 1]])

@@ -1,4 +1,10 @@
-"""CPU kernels, compiled for the host at first use."""
+"""CPU kernels, compiled for the host and the exact width at first use.
+
+They emit vector instructions through llvmlite. numba, which is built on it, has no half types, and
+its plain loops are no faster than torch's CSR product. Each row is summed by one thread, so the
+number of threads changes no bit. Nodes are not renumbered: a row already fills whole cache lines,
+so putting busy rows side by side would save none.
+"""
 
 from .fused import run_pass
 from .jit import readable

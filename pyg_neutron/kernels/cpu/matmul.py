@@ -1,7 +1,8 @@
 """Products of a tall matrix and a small one, as in a linear map and its gradients.
 
-Libraries tune for square matrices and copy both operands. These kernels read the tall one in
-place, once. A ragged last tile moves back to overlap its neighbour, so there is no edge case.
+Libraries tune for square matrices and copy both operands, and torch's MKL is slow on Zen. These
+kernels read the tall one in place, once. A ragged last tile moves back to overlap its neighbour, so
+there is no edge case.
 """
 
 from __future__ import annotations

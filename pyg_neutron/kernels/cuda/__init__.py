@@ -3,6 +3,8 @@
 Each has a Triton form, in a module named `triton_*`, and a slower form in torch's operations. The
 latter runs where Triton is missing or cannot compile the kernel. Both forms also take CPU tensors,
 Triton's through its interpreter, so that tests can check them without a GPU.
+
+All run on the current stream. They read half types as they are, and sum them in float32.
 """
 
 from .compiler import has_triton, uses_triton

@@ -8,6 +8,9 @@
 6. `slicing` cuts the terms into blocks of columns or heads, for ranks that divide those.
 
 The first two steps also serve what cannot be compiled, and so runs by blocks.
+
+GAT, GATv2 and max keep kernels of their own. Compiled, they would join no pipeline, and GATv2 would
+take two kernels, since its `edge_updater` returns its weights.
 """
 
 from .fused import Fused, compiled
