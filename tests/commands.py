@@ -15,6 +15,8 @@ from support import size
 def run(words, status=0, terminal=False):
     """What this rank prints. A refusal must be one line."""
     name, *rest = shlex.split(words)
+    if size() > 1:
+        dist.barrier()  # Another rank may still be reading the last command's files.
     with redirect_stdout(io.StringIO()) as out, redirect_stderr(io.StringIO()) as err:
         err.isatty = lambda: terminal
         found = main([name, *["--device=cpu"] * (name != "convert"), *rest])
