@@ -254,6 +254,29 @@ def test_a_loader_s_workers_refuse_divided_data():
     assert_same_step(model, reference, from_data(batch), data)
 
 
+@pytest.mark.ranks(2, 3)
+@pytest.mark.parametrize("way", ["from_data", "src", "load"])
+def test_ranks_that_a_sampler_hands_different_snapshots_are_stopped(tmp_path, way):
+    graph, model, snapshots = random_data(), pn.parallelize(randomized(pyg.GCN(5, 4, 2, 3))), []
+    for at in range(size()):
+        graph.x, graph.y = torch.randn_like(graph.x), graph.y.roll(1)
+        data = pn.FeatureSlicedData.from_data(graph, src=0 if way == "src" else None)
+        if way == "load":
+            data.save(tmp_path / str(at))
+            data = pn.FeatureSlicedData.load(tmp_path / str(at))
+        snapshots.append(data)
+
+    def step(features, labels):
+        F.cross_entropy(model(features.x, features.edge_index), labels.y).backward()
+
+    for data in snapshots * 3:
+        step(data, data)
+    own, first = snapshots[rank()], snapshots[0]
+    for chosen in [(own, first), (first, own)]:
+        with pytest.raises(ValueError, match=r"ranks differ.*use_distributed_sampler=False"):
+            step(*chosen)
+
+
 def recipe(heading):
     """The first example under a heading of the manual."""
     section = (ROOT / "docs" / "ecosystem.md").read_text().split(f"## {heading}\n")[1]
@@ -279,6 +302,7 @@ def test_the_manual_s_lightning_recipe_trains_as_one_process(tmp_path):
             accelerator="cpu",
             devices=size(),
             strategy="ddp",
+            use_distributed_sampler=False,
             max_epochs=6,
             default_root_dir=tmp_path,
             logger=False,

@@ -9,10 +9,10 @@ from torch import Tensor
 from torch_geometric.data import Data, HeteroData
 
 from ..distributed import Group, Layout, collectives
-from ..distributed.agreement import Agreement, hash_of
+from ..distributed.agreement import Agreement
 from ..distributed.group import rank_device
 from ..kernels.memory import naming_the_budget
-from ..tensor import NodeTensor
+from ..tensor import NodeTensor, origin_of
 from .attributes import Place, attributes, check_graphs, divided_places
 
 
@@ -41,7 +41,7 @@ def own_rows(x: Tensor, place: Place, group: Group) -> NodeTensor:
         own = x.detach().contiguous()
     else:
         own = x[rows.own].clone(memory_format=torch.contiguous_format)
-    return NodeTensor(own, rows, hash_of(place))
+    return NodeTensor(own, rows, origin_of(place, group))
 
 
 def to_device(

@@ -8,9 +8,8 @@ import torch
 from torch import Tensor
 
 from ..distributed import Group, Layout, collectives
-from ..distributed.agreement import hash_of
 from ..distributed.group import current_gpu
-from ..tensor import NodeTensor, history_of, rows_of
+from ..tensor import NodeTensor, history_of, origin_of, rows_of
 from .attributes import Place
 
 
@@ -41,7 +40,7 @@ def receive_from(
         rows = Layout.even(group, item.shape[0])
         held = Layout(group, tuple(rows.total * (rank == src) for rank in range(group.size)))
         own = collectives.move_rows(x.to(group.message_device), held, rows)
-        out[at] = NodeTensor(own.to(device), rows, hash_of(at))
+        out[at] = NodeTensor(own.to(device), rows, origin_of(at, group))
     return out
 
 

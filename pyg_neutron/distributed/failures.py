@@ -207,10 +207,14 @@ _watch: Watch | None = None
 def watch() -> Watch:
     """The `Watch` of the default group, which must have been started."""
     global _watch
+    if dist.group.WORLD is None:
+        raise RuntimeError(
+            "This needs the other ranks, but the process group has been destroyed. Before that, "
+            "finish training and saving, and keep x.full() of each NodeTensor that you will need"
+        )
     if _watch is None:
         atexit.register(_at_exit)
     if _watch is None or _watch.world is not dist.group.WORLD:
-        assert dist.group.WORLD is not None
         _watch = Watch(dist.group.WORLD)
     return _watch
 

@@ -17,7 +17,7 @@ import torch.distributed as dist
 
 from ..kernels.cpu.threads import bound_core
 from . import failures, gpus
-from .waiting import LONG, Gathering, becomes_true
+from .waiting import LONG, Gathering, becomes_true, in_background
 
 VARIABLE = "PYG_NEUTRON_JOIN_TIMEOUT"
 ARRIVAL = 1800.0  # Seconds in which all ranks must come. One may be reading the data first.
@@ -95,11 +95,13 @@ def _open_store(rank: int, size: int) -> dist.Store:
     if not serves:  # torch's own attempts outlast their timeout, and print C++ stack traces.
         limit = _seconds(CONNECTION if failures.has_torchrun_store() else ARRIVAL)
         _await(partial(_answers, host, port), limit, lambda: f"Rank {rank} finds no rank 0")
+    timeout = timedelta(seconds=_seconds(CONNECTION))
+    options = {"wait_for_workers": False, "multi_tenant": True}
+    # torch waits for ever if another program has the port and says nothing.
+    opening = in_background(partial(dist.TCPStore, host, port, size, serves, timeout, **options))
+    _await(opening.done, 1 + timeout.total_seconds(), lambda: f"Rank {rank} finds no rank 0")
     try:
-        timeout = timedelta(seconds=_seconds(CONNECTION))
-        store = dist.TCPStore(
-            host, port, size, serves, timeout, wait_for_workers=False, multi_tenant=True
-        )
+        store: dist.Store = opening.result()
     except dist.DistError as error:
         raise ConnectionError(
             f"Rank {rank} cannot use MASTER_ADDR={host} and MASTER_PORT={port}. Set them to rank "
@@ -150,11 +152,19 @@ def _meet(store: dist.Store, rank: int, size: int) -> dist.Store:
         is_answered = partial(store.check, [f"answer/{name}"])
         _await(is_answered, limit, lambda: f"Rank {rank} finds no rank 0")
         name = store.get(f"answer/{name}").decode()
-    store.set(f"{name}/has/{rank}", "yes")
+
+    def size_of(other: int) -> int:
+        return int(store.get(f"{name}/size/{other}"))
+
+    first = size_of(0) if rank > 0 else size  # Rank 0 takes the store with it if it refuses ours.
+    store.set(f"{name}/size/{rank}", str(size))
+    _check_size(rank, size, 0, first)
     missing = list(range(size))
 
     def all_have_come() -> bool:
-        missing[:] = [other for other in missing if not store.check([f"{name}/has/{other}"])]
+        for other in [other for other in missing if store.check([f"{name}/size/{other}"])]:
+            _check_size(rank, size, other, size_of(other))
+            missing.remove(other)
         for other in missing if rank == 0 else ():
             if store.check([f"asks/{other}"]):
                 store.set(f"answer/{store.get(f'asks/{other}').decode()}", name)
@@ -168,6 +178,13 @@ def _meet(store: dist.Store, rank: int, size: int) -> dist.Store:
             f"below WORLD_SIZE is started once. {VARIABLE} sets the seconds to wait"
         ) from None
     return dist.PrefixStore(name, store)
+
+
+def _check_size(rank: int, size: int, other: int, found: int) -> None:
+    if found != size:
+        raise ValueError(
+            f"Rank {rank} has WORLD_SIZE={size}, but rank {other} has {found}. Give all the same"
+        )
 
 
 def _try_gloo(store: dist.Store, rank: int, size: int) -> None:

@@ -231,5 +231,6 @@ def _difference(reports: Sequence[dict[str, str]]) -> str:
     first, other = (reports[r].get(subject, "nothing") for r in (0, rank))
     return (
         f"{name}: the ranks differ in {subject}. Rank 0 has {first}, and rank {rank} has {other}. "
-        "Every rank must run the same steps on the same data: seed the ranks alike"
+        "Every rank must run the same steps on the same data: seed the ranks alike, and use no "
+        "DistributedSampler (in Lightning, use_distributed_sampler=False)"
     )

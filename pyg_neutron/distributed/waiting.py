@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import json
 import math
+import threading
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any
@@ -26,6 +28,20 @@ def becomes_true(condition: Callable[[], bool], seconds: float) -> bool:
         time.sleep(pause)
         pause = min(0.1, 1.5 * pause)
     return True
+
+
+def in_background(call: Callable[[], Any]) -> Future[Any]:
+    """Starts a call that may never return, on a thread that does not hold up the exit."""
+    future: Future[Any] = Future()
+
+    def run() -> None:
+        try:
+            future.set_result(call())
+        except Exception as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return future
 
 
 class Gathering:

@@ -8,6 +8,7 @@ from .access import (
     layout_like,
     layout_of,
     local_of,
+    origin_of,
     placement_of,
     rows_of,
 )
@@ -21,6 +22,7 @@ __all__ = [
     "layout_like",
     "layout_of",
     "local_of",
+    "origin_of",
     "placement_of",
     "rows_of",
 ]

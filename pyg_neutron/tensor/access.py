@@ -10,6 +10,7 @@ from typing import Any
 from torch import Tensor
 
 from ..distributed import ALONE, Group, Layout, collectives
+from ..distributed.agreement import hash_of
 from ..distributed.ledger import Facts
 from ..distributed.placement import Placement
 from .node_tensor import NodeTensor
@@ -32,6 +33,15 @@ def rows_of(x: Tensor) -> tuple[Layout, Tensor]:
 def history_of(x: Tensor) -> int:
     """A hash that is equal on ranks that computed `x` in the same way."""
     return x._history if isinstance(x, NodeTensor) else 0
+
+
+def origin_of(name: object, group: Group) -> int:
+    """The first history of an attribute that the ranks are dividing together.
+
+    It differs from one such occasion to the next. So ranks that a sampler hands different data of
+    one shape get an error, and never put their rows together.
+    """
+    return hash_of((name, group.ledger.handshakes))
 
 
 def facts_of(x: Tensor, role: str = "the NodeTensor") -> Facts:

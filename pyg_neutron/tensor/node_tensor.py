@@ -41,7 +41,7 @@ class NodeTensor(DividedTensor):
 
     _rows: Layout
     _stored: Tensor
-    _origin: int  # A hash of the operations and Python numbers that it was computed with.
+    _origin: int  # A hash of the data, operations and Python numbers that it was computed from.
     _edits: list[int]  # One such hash for the writes to its memory, shared with its aliases.
     _parent: NodeTensor | None  # What it is a view of.
     _node: Any  # The outer object's `grad_fn`, as last seen.
@@ -84,12 +84,12 @@ class NodeTensor(DividedTensor):
 
     def _facts(self, role: str = "the NodeTensor") -> dict[str, Any]:
         """What ranks must agree on before they exchange its rows."""
-        local = self._local
+        local, history = self._local, Changing(f"fingerprint {self._history:x}")
         return {
             f"the shape of {role}": (self._rows.signature, *local.shape[1:], local.dtype),
             f"whether {role} needs a gradient": local.requires_grad and torch.is_grad_enabled(),
-            f"the operations or Python numbers that {role} comes from (for a step that depends on "
-            "the rank, call .full() or .local() first)": Changing(f"fingerprint {self._history:x}"),
+            f"the data, operations or Python numbers that {role} comes from (for a step that "
+            "depends on the rank, call .full() or .local() first)": history,
         }
 
     @property

@@ -69,6 +69,30 @@ def test_a_port_that_is_taken_is_named():
             join(LOOPBACK | {"MASTER_PORT": port})
 
 
+def test_a_program_that_has_the_port_and_says_nothing_is_not_waited_for(tmp_path):
+    script = """
+        import socket
+        silent = socket.create_server(("127.0.0.1", int(port)))
+        os.environ.update(RANK="1", WORLD_SIZE="2", PYG_NEUTRON_JOIN_TIMEOUT="0.2")
+        Group.join()
+    """
+    run(tmp_path, script, size=1).assert_all_say("Rank 1 finds no rank 0 at MASTER_ADDR")
+
+
+def test_ranks_that_differ_in_the_world_size_say_so(tmp_path):
+    outcome = run(tmp_path, "os.environ['WORLD_SIZE'] = str(2 + rank); Group.join()")
+    outcome.assert_all_say("has WORLD_SIZE=", "Give all the same")
+
+
+def test_a_node_tensor_that_outlives_its_group_says_so(tmp_path):
+    script = """
+        x = pn.FeatureSlicedData.from_data(communities(30)).x
+        dist.destroy_process_group()
+        x.numpy()
+    """
+    run(tmp_path, script).assert_all_say("process group has been destroyed", "x.full()")
+
+
 def test_ranks_that_cannot_connect_name_the_interface(tmp_path):
     script = """
         from pyg_neutron.distributed import joining

@@ -18,7 +18,7 @@ from ...engine.shards import Cut, EdgeList, Shard
 from ...graph import Graph
 from ...graph.stored import CPU, StoredTopology
 from ...storage import Budget, Streamed
-from ...tensor import NodeTensor
+from ...tensor import NodeTensor, origin_of
 from .manifest import DTYPES, damaged
 from .reader import StoreReader
 
@@ -114,5 +114,5 @@ def _read(
         x = Streamed.of(array, budget, CPU) if budget and streams else array.mapped()
         if budget is not None:
             budget.hold(x, 0)  # It is part of `fixed`.
-        values[place] = x if rows is None else NodeTensor(x, rows, hash_of(place))
+        values[place] = x if rows is None else NodeTensor(x, rows, origin_of(place, group))
     return values, nodes
