@@ -329,6 +329,11 @@ def cuda_code(triton=False):
     assert not compiler.failures
 
 
+def skip_without_float64_dot():
+    """Attention with edge features then falls back to torch's operations, with a warning."""
+    pytest.importorskip("triton", "3.5")
+
+
 @contextmanager
 def _few_programs():
     """The interpreter's time goes by the program, whatever the size of its tile."""

@@ -28,6 +28,7 @@ from support import (
     random_data,
     randomized,
     size,
+    skip_without_float64_dot,
     whole,
 )
 
@@ -116,6 +117,8 @@ def test_dropout_is_that_of_the_run_in_memory():
 @needs_interpreter
 @pytest.mark.parametrize("name", ["gcn weighted", "gatv2 features"])
 def test_the_triton_kernels_serve_each_chunk(name):
+    if "features" in name:
+        skip_without_float64_dot()
     data, chunks = random_data(nodes=8, edges=30, features=12), StoredTopology.chunks
     data.edge_attr = torch.randn(30, 2, **DOUBLE)
 

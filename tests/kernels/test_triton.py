@@ -23,7 +23,15 @@ from pyg_neutron.kernels.matrix import Matrix, RowOrder, sum_dtype
 from pyg_neutron.ops.attention import attend
 from pyg_neutron.ops.phases import edge_scores, edge_softmax, weighted_sum
 
-from support import DOUBLE, assert_same, compare_with_pyg, cuda_code, in_triton, random_data
+from support import (
+    DOUBLE,
+    assert_same,
+    compare_with_pyg,
+    cuda_code,
+    in_triton,
+    random_data,
+    skip_without_float64_dot,
+)
 
 pytest.importorskip("triton")
 
@@ -127,6 +135,8 @@ def check_one_pass(
 ):
     from pyg_neutron.kernels.cuda import one_pass
 
+    if edge_dim and dtype == torch.float64:
+        skip_without_float64_dot()
     index = awkward_edges(targets=targets)
     index = remove_self_loops(index)[0] if loops == "implicit" else index
 
@@ -174,6 +184,9 @@ PHASES = ["score softmax sum", "score softmax", "softmax sum", "score", "score f
 @pytest.mark.parametrize("phases", PHASES)
 @pytest.mark.parametrize("triton", [True, False])
 def test_attention_in_phases(phases, triton):
+    if triton and "features" in phases:
+        skip_without_float64_dot()
+
     def run(index, inputs):
         graph = attention_graph(read_edges(index, None, (9, 6)), False)
         scores, value, source, target, att, *edge_term = (x.requires_grad_() for x in inputs)

@@ -49,6 +49,11 @@ class Times:
         return times
 
     def _exact(self, cells: pa.Array) -> np.ndarray | None:
+        if self.are_dates and cells.type in (pa.string(), pa.large_string()):
+            # pyarrow 15 lets the nanoseconds of other years overflow.
+            is_outside = pc.or_(pc.less(cells, "1678"), pc.greater_equal(cells, "2262"))
+            if pc.any(is_outside).as_py():
+                return None
         types = [pa.timestamp("ns"), pa.timestamp("ns", "UTC")] if self.are_dates else [pa.int64()]
         for type_ in types:
             with suppress(pa.ArrowInvalid, pa.ArrowNotImplementedError):
