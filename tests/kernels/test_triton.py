@@ -294,10 +294,10 @@ def test_a_symmetric_graph_is_found_without_a_sort():
 
 @pytest.mark.parametrize("broken", ["", "backward_kernel", "join_kernel"])
 def test_a_kernel_that_does_not_compile_falls_back_with_one_warning(broken):
-    import triton
+    from pyg_neutron.kernels.cuda.triton_attention import backward_kernel
 
     data = random_data(5, 24).to("cuda" if GPU else "cpu")
-    kind = triton.runtime.jit.KernelInterface
+    kind = type(backward_kernel)
     start = kind.__getitem__
 
     def refuse(kernel, grid):
