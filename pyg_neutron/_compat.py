@@ -243,4 +243,5 @@ def timeout_of(group: Any) -> timedelta | None:
 
 
 def set_timeout(timeout: timedelta, group: Any) -> None:
-    dist.distributed_c10d._set_pg_timeout(timeout, group)
+    """Newer versions of torch have a public name for this, and warn about the private one."""
+    (getattr(dist, "set_timeout", None) or dist.distributed_c10d._set_pg_timeout)(timeout, group)

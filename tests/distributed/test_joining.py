@@ -108,6 +108,7 @@ def test_ranks_that_cannot_connect_name_the_interface(tmp_path):
 
 SLOW = """
 from datetime import timedelta
+from pyg_neutron import _compat
 from pyg_neutron.io import importers
 from pyg_neutron.io.store import StoreWriter
 
@@ -116,7 +117,7 @@ def slowly(function):
 
 dist.init_process_group("gloo")
 dist.barrier()
-dist.distributed_c10d._set_pg_timeout(timedelta(seconds=0.8))
+_compat.set_timeout(timedelta(seconds=0.8), dist.group.WORLD)
 """
 
 
