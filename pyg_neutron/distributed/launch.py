@@ -44,10 +44,15 @@ _GRACE = 1.0  # Seconds in which the other ranks may still report, once one has 
 # torchrun's variables are of another job, and OpenMP's would bind all ranks to the same core.
 _WITHHELD = ("TORCHELASTIC_", "MASTER_", *BINDING)
 _APART = {"LOCAL_WORLD_SIZE": "1", **{f"NCCL_{way}_DISABLE": "1" for way in ("P2P", "SHM", "IB")}}
-_SUPERVISOR = (
-    f"import sys; sys.path[:] = sys.argv[3:]; from {__name__} import _supervise; "
-    "_supervise(sys.argv[1], int(sys.argv[2]))"
-)
+_SUPERVISOR = f"""
+import sys, warnings
+sys.path[:] = sys.argv[3:]
+# The caller has made the same imports, and has shown their warnings.
+show, warnings.showwarning = warnings.showwarning, lambda *_: None
+from {__name__} import _supervise
+warnings.showwarning = show
+_supervise(sys.argv[1], int(sys.argv[2]))
+"""
 
 
 def launch(fn: Callable[..., T], *args: Any, nprocs: int = 2) -> T:
