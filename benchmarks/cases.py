@@ -79,6 +79,10 @@ def messages(cores):
     for model in ("ResGated", "GEN", "own", "EdgeConv"):
         yield from beside(Case(model, "arxiv-like", threads=cores), EDGE_INDEX, COMPILED)
     yield from beside(Case("EdgeConv", "arxiv-like", threads=cores, aggr="max"), EDGE_INDEX)
+
+
+def halos(cores):
+    """Such layers on two ranks beside one. Two shared cores are too noisy for the page."""
     for model in ("Transformer", "own"):
         yield from (Case(model, "arxiv-like", ranks=ranks) for ranks in (1, 2))
 
@@ -122,4 +126,4 @@ def memory(cores):
     yield from (case._replace(ranks=1, threads=cores), case._replace(strategy="hybrid"))
 
 
-CASES = {x.__name__: x for x in (peers, messages, edges, small, ranks, memory)}
+CASES = {x.__name__: x for x in (peers, messages, halos, edges, small, ranks, memory)}
