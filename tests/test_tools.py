@@ -72,6 +72,20 @@ def test_metrics_of_divided_rows_are_those_of_one_process(method):
         ours.reset(), reference.reset()
 
 
+@pytest.mark.ranks(3)
+@pytest.mark.usefixtures("torchmetrics")
+def test_a_metric_on_a_subgroup_counts_each_row_once():
+    group = [dist.new_group(ranks) for ranks in ([0, 1], [2])][rank() // 2]
+    data = [random_data(nodes, features=3) for nodes in (23, 17)][rank() // 2]
+    sliced, ours = from_data(data, group=group), metrics(process_group=group)
+    reference = metrics(sync_on_compute=False)
+    with caught() as found:
+        ours.update(sliced.x, sliced.y)
+        reference.update(data.x, data.y)
+        assert_same(ours.compute(), reference.compute())
+    assert not found
+
+
 @pytest.mark.ranks(2)
 @pytest.mark.usefixtures("torchmetrics")
 def test_a_metric_that_only_stores_divided_rows():
