@@ -94,12 +94,12 @@ def _open_store(rank: int, size: int) -> dist.Store:
     serves = rank == 0 and not failures.has_torchrun_store()
     if not serves:  # torch's own attempts outlast their timeout, and print C++ stack traces.
         limit = _seconds(CONNECTION if failures.has_torchrun_store() else ARRIVAL)
-        _await(partial(_answers, host, port), limit, lambda: f"Rank {rank} finds no rank 0")
+        _await_rank_0(partial(_answers, host, port), limit, rank)
     timeout = timedelta(seconds=_seconds(CONNECTION))
     options = {"wait_for_workers": False, "multi_tenant": True}
     # torch waits for ever if another program has the port and says nothing.
     opening = in_background(partial(dist.TCPStore, host, port, size, serves, timeout, **options))
-    _await(opening.done, 1 + timeout.total_seconds(), lambda: f"Rank {rank} finds no rank 0")
+    _await_rank_0(opening.done, 1 + timeout.total_seconds(), rank)
     try:
         store: dist.Store = opening.result()
     except dist.DistError as error:
@@ -137,6 +137,10 @@ def _await(condition: Callable[[], bool], limit: float, problem: Callable[[], st
         raise TimeoutError(f"{problem()} at {address} after {limit:g} s. {advice}")
 
 
+def _await_rank_0(condition: Callable[[], bool], limit: float, rank: int) -> None:
+    _await(condition, limit, lambda: f"Rank {rank} finds no rank 0")
+
+
 def _meet(store: dist.Store, rank: int, size: int) -> dist.Store:
     """Waits for all ranks, and returns a part of the store that no earlier ones have used.
 
@@ -150,7 +154,7 @@ def _meet(store: dist.Store, rank: int, size: int) -> dist.Store:
     if rank > 0:
         store.set(f"asks/{rank}", name)
         is_answered = partial(store.check, [f"answer/{name}"])
-        _await(is_answered, limit, lambda: f"Rank {rank} finds no rank 0")
+        _await_rank_0(is_answered, limit, rank)
         name = store.get(f"answer/{name}").decode()
 
     def size_of(other: int) -> int:
